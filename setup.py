@@ -1,0 +1,25 @@
+"""The optional C extension. Everything else is declared in pyproject.toml."""
+
+import os
+
+from setuptools import Extension, setup
+
+NATIVE = "shardflow/fields/native"
+
+setup(
+    ext_modules=[
+        Extension(
+            "shardflow.fields._jpeg",
+            sources=[f"{NATIVE}/{name}.c" for name in ("module", "decode", "resize")],
+            depends=[f"{NATIVE}/decode.h", f"{NATIVE}/resize.h"],
+            libraries=["jpeg", "m"],
+            define_macros=[("Py_LIMITED_API", "0x030A0000")],
+            # Without contraction every CPU computes the same filter weights. Without the last flag a
+            # libjpeg that is not libjpeg-turbo would build, and then fail to load.
+            extra_compile_args=["-O3", "-ffp-contract=off", "-Werror=implicit-function-declaration"],
+            py_limited_api=True,
+            optional=not os.environ.get("SHARDFLOW_REQUIRE_EXTENSION"),
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

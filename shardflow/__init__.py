@@ -1,0 +1,60 @@
+"""Feed PyTorch training from plain WebDataset TAR shards."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from shardflow import compat, image
+    from shardflow.errors import ShardflowError
+    from shardflow.limits import Limits
+    from shardflow.loader import Loader
+    from shardflow.pipeline import Pipeline, from_dataset, mix, shards
+    from shardflow.samples import Samples
+    from shardflow.stages.collate import pad_collate
+    from shardflow.writer.convert import write
+    from shardflow.writer.shard_writer import ShardWriter
+
+__all__ = [
+    "Limits",
+    "Loader",
+    "Pipeline",
+    "Samples",
+    "ShardWriter",
+    "ShardflowError",
+    "compat",
+    "from_dataset",
+    "image",
+    "mix",
+    "pad_collate",
+    "shards",
+    "write",
+]
+
+# Loaded on first use, so that the CLI and the writer start without torch.
+_HOMES = {
+    "Limits": "limits",
+    "Loader": "loader",
+    "Pipeline": "pipeline",
+    "Samples": "samples",
+    "ShardWriter": "writer.shard_writer",
+    "ShardflowError": "errors",
+    "from_dataset": "pipeline",
+    "mix": "pipeline",
+    "pad_collate": "stages.collate",
+    "shards": "pipeline",
+    "write": "writer.convert",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"shardflow.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"shardflow.{name}")
+    raise AttributeError(f"module 'shardflow' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

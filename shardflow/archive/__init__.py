@@ -1,0 +1,1 @@
+"""TAR reading and writing, grouping members into samples, and the .sfi index."""

@@ -1,0 +1,70 @@
+"""Recognizing and unpacking a compressed TAR, whatever it is named."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from typing import Any
+
+from shardflow.archive.tar import Readable, is_header
+from shardflow.errors import ShardError
+
+_FORMATS: dict[bytes, tuple[str, Any]] = {
+    b"\x1f\x8b": ("gzip", gzip.open),
+    b"BZh": ("bzip2", bz2.open),
+    b"\xfd7zXZ\0": ("xz", lzma.open),
+}
+
+
+def compression(head: bytes) -> str | None:
+    """The format that a file's first 512 bytes announce."""
+    if not is_header(head):  # a member's name can start like a signature
+        for magic, (name, _) in _FORMATS.items():
+            if head.startswith(magic):
+                return name
+    return None
+
+
+class _Rejoined(io.RawIOBase):
+    def __init__(self, head: bytes, rest: Readable) -> None:
+        self._head, self._rest = head, rest
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, count: int = -1) -> bytes:
+        data, self._head = self._head[:count], self._head[count:]
+        return data or self._rest.read(count)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class Unpacked:
+    """The TAR bytes of a stream that is read from its start."""
+
+    def __init__(self, stream: Readable, name: str) -> None:
+        head = b""
+        while len(head) < 512 and (more := stream.read(512 - len(head))):
+            head += more
+        self.format = compression(head)
+        self._name, self._position = name, 0
+        self._stream: Readable = _Rejoined(head, stream)
+        if self.format:
+            # The decompressors ask for 8 KiB at a time, which is too little for a network.
+            self._stream = dict(_FORMATS.values())[self.format](io.BufferedReader(self._stream, 1 << 20))
+
+    def read(self, count: int) -> bytes:
+        try:
+            data = self._stream.read(count)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if not self.format:
+                raise
+            raise ShardError(
+                f"{self._name}: after byte {self._position:,}: the {self.format} data is cut or damaged ({error})"
+            ) from None
+        self._position += len(data)
+        return data

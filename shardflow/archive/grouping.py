@@ -1,0 +1,87 @@
+"""From a TAR's members to samples, by webdataset's rule: a run of members that share a key."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from shardflow.archive.tar import Member
+from shardflow.errors import Failure, ShardError
+
+DOT_RULE = 'a name splits at the first dot after its last slash, so "a.b.jpg" is key "a", field "b.jpg"'
+RESERVED = ("__key__", "__url__")
+
+_IGNORED = re.compile(r"^(\./)*__[^/]*__($|/)|(^|/)(__MACOSX/|\._[^/]*$|\.DS_Store$)").search
+
+
+class Sample:
+    """`start` is where its first header begins, and `end` where its last data ends."""
+
+    __slots__ = ("end", "failure", "fields", "key", "offsets", "start")
+
+    def __init__(self, key: str, start: int) -> None:
+        self.key, self.start, self.end = key, start, start
+        self.fields: dict[str, bytes] = {}
+        self.offsets: list[int] = []
+        self.failure: Failure | None = None
+
+
+def split_name(name: str) -> tuple[str, str] | None:
+    """The key and field of a member, or None where it is ignored by rule."""
+    base = name.rfind("/") + 1
+    dot = name.find(".", base)
+    if dot <= 0 or ((dot == base or "__" in name) and _IGNORED(name)):
+        return None
+    # A hidden file has no stem. webdataset then takes its folder for the key, unless that has a dot too.
+    if dot == base and "." in name[name.rfind("/", 0, base - 1) + 1 : base]:
+        return None
+    return name[:dot], name[dot + 1 :].lower()
+
+
+def refuse_special(shard: str, member: Member) -> ShardError:
+    name, start, _, _, special = member
+    return ShardError(
+        f'{shard}: at byte {start:,}: "{name}" is {special}, so its bytes are not here; '
+        "pack the shard again with `tar --dereference --hard-dereference`, and without --sparse"
+    )
+
+
+def group(members: Iterable[Member], shard: str) -> Iterator[Sample]:
+    """A sample is given only once the next member, or the end marker, shows that it is whole."""
+    sample: Sample | None = None
+    seen: dict[str, tuple[str, ...]] = {}
+    layouts: dict[tuple[str, ...], tuple[str, ...]] = {}  # so that `seen` holds each layout once
+    for member in members:
+        name, start, offset, data, special = member
+        parts = split_name(name)
+        if not parts:
+            continue
+        if special:
+            raise refuse_special(shard, member)
+        key, field = parts
+        if sample is None or key != sample.key:
+            if sample is not None:
+                _check_scattered(sample, seen, layouts, shard)
+                yield sample
+            sample = Sample(key, start)
+        if field in sample.fields or field in RESERVED:
+            cause = "the field's name is reserved" if field in RESERVED else "the member appears twice in a row"
+            sample.failure = Failure(shard, key, field, cause, offset)
+        else:
+            sample.fields[field] = data
+            sample.offsets.append(offset)
+        sample.end = offset + len(data)
+    if sample is not None:
+        _check_scattered(sample, seen, layouts, shard)
+        yield sample
+
+
+def _check_scattered(
+    sample: Sample, seen: dict[str, tuple[str, ...]], layouts: dict[tuple[str, ...], tuple[str, ...]], shard: str
+) -> None:
+    layout = tuple(sample.fields)
+    earlier = seen.get(sample.key)
+    if earlier is not None and sample.fields.keys().isdisjoint(earlier):
+        raise ShardError(
+            f'{shard}: at byte {sample.start:,}: the members of sample "{sample.key}" are not next to each other '
+            f"({', '.join(earlier)} came earlier, {', '.join(layout)} here); `shardflow write SRC DEST` regroups them"
+        )
+    seen[sample.key] = layouts.setdefault(layout, layout)

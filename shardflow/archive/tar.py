@@ -1,0 +1,166 @@
+"""Walking a TAR's headers: ustar, GNU and PAX. Unlike `tarfile`, it never takes damage for the end."""
+
+import re
+from collections.abc import Iterator
+from typing import Protocol
+from zlib import adler32
+
+from shardflow.errors import ShardError
+from shardflow.limits import Limits, MiB
+
+# The name, where its first header starts, where its data starts, the data, and for a
+# member whose bytes are not in the archive (a link, say), what it is instead.
+Member = tuple[str, int, int, bytes, str | None]
+
+SPARSE = "a sparse file"
+
+_READ = MiB
+_ZEROS = bytes(512)
+_MOST_PADDING = MiB + 1024  # tar pads to a whole record, and records are at most 1 MiB in practice
+_ONLY_MTIME = re.compile(rb"\d\d mtime=[\d.]+\n").fullmatch  # what webdataset writes before every member
+_REGULAR, _PAX, _GLOBAL, _LONG_NAME, _LONG_LINK = frozenset(b"07\0"), frozenset(b"xX"), ord("g"), ord("L"), ord("K")
+_EXTENDED = _PAX | {_GLOBAL, _LONG_NAME, _LONG_LINK}
+_WITHOUT_DATA = frozenset(b"123456")
+_NOT_FILES = frozenset(b"5DV")  # folders and volume labels
+_SPECIAL = {ord("1"): "a hard link", ord("2"): "a symbolic link", ord("S"): SPARSE}
+
+
+class Readable(Protocol):
+    def read(self, count: int, /) -> bytes: ...
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    digits = field.partition(b"\0")[0].strip()
+    if digits and not digits.isdigit():
+        raise ValueError
+    return int(digits or b"0", 8)
+
+
+def is_header(header: bytes) -> bool:
+    """Whether the checksum holds. Some old archivers summed signed bytes."""
+    try:
+        stored = _number(header[148:156]) if len(header) == 512 else -1
+    except ValueError:
+        return False
+    rest = header[:148] + header[156:]
+    return stored - 256 in (sum(rest), sum(rest) - 256 * sum(byte > 127 for byte in rest))
+
+
+def _pax_records(data: bytes) -> dict[bytes, bytes]:
+    records, at = {}, 0
+    while at < len(data) and data[at]:
+        space = data.index(b" ", at, at + 20)
+        end = at + int(data[at:space])
+        key, equals, value = data[space + 1 : end - 1].partition(b"=")
+        if not equals or end <= space or data[end - 1 : end] != b"\n":
+            raise ValueError
+        records[key], at = value, end
+    if not records.get(b"size", b"0").isdigit() or b"\0" in records.get(b"path", b""):
+        raise ValueError
+    return records
+
+
+def _fill(stream: Readable, held: bytes, count: int) -> bytes:
+    """At least `count` bytes that start with `held`, unless the stream ends."""
+    parts, missing = [held], count - len(held)
+    while missing > 0 and (part := stream.read(max(min(missing, 64 * MiB), _READ))):
+        parts.append(part)
+        missing -= len(part)
+    return b"".join(parts)
+
+
+def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Iterator[Member]:
+    """The files of a TAR whose `stream` stands at byte `offset`, the start of a member."""
+
+    def error(position: int, cause: str) -> ShardError:
+        return ShardError(f"{shard}: at byte {position:,}: {cause}")
+
+    buffer, base, at, start = b"", offset, 0, offset  # `base` is the offset of buffer[0]
+    overrides: dict[bytes, bytes] = {}
+    while True:
+        if len(buffer) - at < 512:
+            buffer, base, at = _fill(stream, buffer[at:], 512), base + at, 0
+        header = buffer[at : at + 512]
+        try:
+            # Adler-32's low half is one plus the byte sum, modulo 65521, and ten times as fast as sum().
+            field = header[148:156]
+            sound = ((adler32(header) & 0xFFFF) - sum(field) + 255) % 65521 == int(field[:6], 8) and len(header) == 512
+        except ValueError:
+            sound = False
+        if not sound and not is_header(header):
+            if header != _ZEROS or start != base + at:
+                raise error(base + at, _diagnose(header, base + at))
+            tail = _fill(stream, buffer[at:], _MOST_PADDING + 1)
+            if tail.count(0) != len(tail):
+                raise error(start, "data follows the end marker: a header was wiped, or two TARs were concatenated")
+            if len(tail) > _MOST_PADDING:
+                raise error(start, "only zeros follow, as in a download that did not finish")
+            return
+
+        kind = header[156]
+        try:
+            size = int(header[124:135], 8) if not header[135] and header[124] == 48 else _number(header[124:136])
+        except ValueError:
+            raise error(base + at, "the header's size is not a number") from None
+        if kind in _EXTENDED:
+            if size > limits.header:
+                raise error(base + at, limits.refusal("header", f"an extended header has {size:,} bytes"))
+        else:
+            if overrides:
+                size = int(overrides.get(b"size", size))
+            if kind in _WITHOUT_DATA:
+                size = 0
+            if size > limits.member:
+                raise error(base + at, limits.refusal("member", f"a member has {size:,} bytes"))
+
+        length = 512 + (size + 511 & ~511)
+        if len(buffer) - at < length:
+            buffer, base, at = _fill(stream, buffer[at:], length), base + at, 0
+            if len(buffer) < length:
+                name = header[:100].partition(b"\0")[0].decode(errors="replace")
+                raise error(base + len(buffer), f'the shard is cut short, inside "{name}"')
+        data = buffer[at + 512 : at + 512 + size]
+        at += length
+
+        if kind in _EXTENDED:
+            if kind == _LONG_NAME:
+                overrides[b"path"] = data.partition(b"\0")[0]
+            elif kind != _LONG_LINK and not _ONLY_MTIME(data):
+                try:
+                    records = _pax_records(data)
+                except ValueError:
+                    raise error(base + at - length, "an extended header is damaged") from None
+                if kind != _GLOBAL:
+                    overrides |= records
+                elif records.keys() & {b"path", b"size"}:
+                    raise error(base + at - length, "a global header gives every member one name or size")
+            if kind == _GLOBAL and start == base + at - length:
+                start = base + at
+            continue
+
+        path = header[:100].partition(b"\0")[0]
+        if header[345] and header[257:263] == b"ustar\0":
+            path = header[345:500].partition(b"\0")[0] + b"/" + path
+        special = None if kind in _REGULAR else _SPECIAL.get(kind, "a special file")
+        if overrides:
+            path = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or path
+            if any(key.startswith(b"GNU.sparse.") for key in overrides):
+                special = SPARSE
+            overrides = {}
+        if kind not in _NOT_FILES and not path.endswith(b"/"):
+            yield path.decode("utf-8", "surrogateescape"), start, base + at - length + 512, data, special
+        start = base + at
+
+
+def _diagnose(header: bytes, position: int) -> str:
+    if position == 0 and not header:
+        return "it is empty, not a TAR"
+    if position == 0 and header.lstrip()[:1] in (b"<", b"{"):
+        return "this is not a TAR; it looks like an HTML, XML or JSON error page"
+    if len(header) < 512:
+        return "the shard ends without its end marker: it was cut short, or its writer was not closed"
+    if position == 0:
+        return "this is not a TAR (plain, gzip, bzip2 or xz), or its first header is damaged"
+    return "a header is damaged (its checksum is wrong)"

@@ -1,0 +1,65 @@
+"""Sizes and counts as users give them, and the limits past which input is refused."""
+
+import operator
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any
+
+KiB, MiB, GiB = 2**10, 2**20, 2**30
+
+
+def parse_size(value: int | float | str, name: str) -> int:
+    """Bytes from a number or from text such as "256MiB" (binary) or "1.5 GB" (decimal)."""
+    match = re.fullmatch(r"([\d_]+\.?\d*(?:e\+?\d\d?)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    if match:
+        number, unit, binary = match.groups()
+        size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
+        if size > 0:
+            return size
+    raise ValueError(f'{name}={value!r} is not a size; give a positive number of bytes, or text such as "256MiB"')
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def whole(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return operator.index(value)
+
+
+def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Input past these is refused before the memory is taken. Sizes may be text: `Limits(member="8GiB")`."""
+
+    header: int = MiB  # a TAR's extended header or long name
+    member: int = 2 * GiB  # one file in a TAR
+    unpacked: int = GiB  # a .gz or .npz field, once unpacked
+    pixels: int = 200_000_000  # one image
+    shards: int = 2_000_000  # names that a brace pattern expands to
+    index: int = GiB  # one manifest or .sfi file
+    scan: int = 32 * GiB  # local shards that index="auto" indexes unasked
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            object.__setattr__(self, limit.name, parse_size(getattr(self, limit.name), limit.name))
+
+    def refusal(self, name: str, what: str) -> str:
+        return f"{what}, over the limit of {getattr(self, name):,}; sf.Limits({name}=...) or --limit raises it"
+
+
+DEFAULT_LIMITS = Limits()

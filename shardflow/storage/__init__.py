@@ -1,0 +1,1 @@
+"""URLs, ranged reads, retries and the disk cache."""

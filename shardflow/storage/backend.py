@@ -1,0 +1,128 @@
+"""What one kind of storage provides. A backend makes a single attempt; `Storage` does the retrying."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from shardflow.errors import Cancelled, StorageError
+
+T = TypeVar("T")
+
+
+class Transient(Exception):
+    """A failure that another attempt may not meet."""
+
+
+class Changed(Exception):
+    """The object is no longer the version that was asked for."""
+
+
+class Body:
+    """An open read. `offset` is where it really starts: 0 where the server ignored the range."""
+
+    offset: int = 0
+    size: int | None = None  # of the whole object
+    version: str | None = None
+    ranged: bool = True
+
+    def read(self, count: int, stop: threading.Event) -> bytes:
+        """Up to `count` bytes; none only at the end."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Backend:
+    """Errors raised here give the cause and the fix; `Storage` adds the URL."""
+
+    def open(self, url: str, start: int, end: int | None, version: str | None, stop: threading.Event) -> Body:
+        raise NotImplementedError
+
+    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, int] | None:
+        """Sizes of the files whose path below `folder` starts with `prefix`. None where nothing can be listed."""
+        return None
+
+    def put(self, path: str, url: str, stop: threading.Event) -> None:
+        """Make the local file appear at `url`, whole or not at all."""
+        raise StorageError("this kind of URL cannot be written to")
+
+    def delete(self, url: str, stop: threading.Event) -> None:
+        raise StorageError("this kind of URL cannot be written to")
+
+
+def wait(future: "concurrent.futures.Future[T]", stop: threading.Event) -> T:
+    """The future's result, unless `stop` is set first."""
+    while True:
+        try:
+            future.exception(0.05)
+        except concurrent.futures.TimeoutError:
+            if not stop.is_set():
+                continue
+            future.cancel()
+        except concurrent.futures.CancelledError:
+            pass
+        else:
+            return future.result()
+        raise Cancelled
+
+
+def run(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T], stop: threading.Event) -> T:
+    return wait(asyncio.run_coroutine_threadsafe(work, loop), stop)
+
+
+class AsyncBody(Body):
+    """A response being received on fsspec's event loop."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, read: Callable[[int], Awaitable[bytes]], close: Callable[[], object]
+    ) -> None:
+        self._loop, self._read, self._close = loop, read, close
+        self._broken: Exception | None = None
+
+    async def _gather(self, count: int) -> list[bytes]:
+        parts = []
+        try:
+            while count and not self._broken and (part := await self._read(count)):
+                parts.append(part)
+                count -= len(part)
+        except Exception as error:  # what did arrive is kept, and the error waits for the next call
+            self._broken = error
+        if self._broken and not parts:
+            raise Transient(describe(self._broken))
+        return parts
+
+    def read(self, count: int, stop: threading.Event) -> bytes:
+        return b"".join(run(self._loop, self._gather(count), stop))
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._close)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def range_header(start: int, end: int | None) -> str:
+    return f"bytes={start}-{'' if end is None else end - 1}"
+
+
+def place(body: Body, content_range: str | None, content_length: int | None) -> None:
+    """Note where a response starts and how large the object is."""
+    if content_range:
+        span, _, total = content_range.rpartition(" ")[2].partition("/")
+        body.offset, body.size = int(span.partition("-")[0]), int(total) if total.isdigit() else None
+    else:
+        body.size, body.ranged = content_length, False
+
+
+class Empty(Body):
+    """What a range past the end of an object holds."""
+
+    def __init__(self, size: int, version: str | None = None) -> None:
+        self.offset, self.size, self.version = size, size, version
+
+    def read(self, count: int, stop: threading.Event) -> bytes:
+        return b""

@@ -1,0 +1,73 @@
+"""Files on this machine."""
+
+import contextlib
+import errno
+import os
+import stat
+import threading
+from collections.abc import Iterator
+
+from shardflow.errors import Denied, NotFound, StorageError
+from shardflow.storage.backend import Backend, Body, Transient
+
+# What network and FUSE mounts report for a passing fault.
+_PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound("no such file; check the path") from None
+    except PermissionError:
+        raise Denied("permission denied; check the file's owner and mode") from None
+    except OSError as error:
+        raise (Transient if error.errno in _PASSING else StorageError)(error.strerror) from None
+
+
+class _File(Body):
+    def __init__(self, path: str, start: int) -> None:
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        status = os.fstat(self._file.fileno())
+        if stat.S_ISREG(status.st_mode):
+            self.offset, self.size, self.version = self._file.seek(start), status.st_size, str(status.st_mtime_ns)
+        else:
+            self.ranged = False
+
+    def read(self, count: int, stop: threading.Event) -> bytes:
+        with _translated():
+            return self._file.read(count)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Local(Backend):
+    def open(self, url: str, start: int, end: int | None, version: str | None, stop: threading.Event) -> Body:
+        with _translated():
+            return _File(url, start)
+
+    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, int]:
+        found = {}
+        with contextlib.suppress(NotFound), _translated(), os.scandir(folder) as entries:
+            for entry in (entry for entry in entries if entry.name.startswith(prefix)):
+                if not entry.is_dir():
+                    try:
+                        found[entry.name] = entry.stat().st_size
+                    except FileNotFoundError:
+                        if entry.is_symlink():  # listed, so that reading it fails and nothing is silently lost
+                            found[entry.name] = 0
+                elif deep:
+                    found |= {f"{entry.name}/{k}": v for k, v in self.list(entry.path, "", True, stop).items()}
+        return found
+
+    def put(self, path: str, url: str, stop: threading.Event) -> None:
+        with _translated():
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+            os.replace(path, url)
+
+    def delete(self, url: str, stop: threading.Event) -> None:
+        with contextlib.suppress(NotFound), _translated():
+            os.unlink(url)
