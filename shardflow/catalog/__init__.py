@@ -1,0 +1,1 @@
+"""From a source to its table of shards: manifests, and finding and building indexes."""

@@ -1,0 +1,196 @@
+"""Finding the shards that a source names, with their manifests where there are any."""
+
+import logging
+import os
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+from shardflow.archive.index import SUFFIX
+from shardflow.catalog import manifest, patterns
+from shardflow.catalog.manifest import Entry, Manifest, read_manifest
+from shardflow.catalog.table import Shard
+from shardflow.errors import Denied, NotFound, ShardError
+from shardflow.limits import Limits
+from shardflow.storage import urls
+from shardflow.storage.store import Storage
+
+log = logging.getLogger("shardflow")
+
+# Up to these counts a manifest's shards are looked for at the start: by listing, or else with a request each.
+_LISTED, _ASKED = 10_000, 64
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+    return ", ".join(map(urls.redact, names[:20])) + more
+
+
+def _describe(shard: Shard, entry: Entry, index_url: str) -> Shard:
+    shard.size, shard.samples, shard.digest, shard.index = entry["size"], entry["samples"], entry["index"], index_url
+    return shard
+
+
+class Finder:
+    """`manifests` is True to look beside the shards, False to ignore them, or the URL of one kept elsewhere."""
+
+    def __init__(self, storage: Storage, limits: Limits, manifests: bool | str, skip_missing: bool) -> None:
+        self._storage, self._limits, self._beside, self._skip_missing = storage, limits, manifests is True, skip_missing
+        self._manifests: dict[str, Manifest | None] = {}
+        self._entries: dict[str, dict[str, Entry]] = {}
+        self._found: dict[str, int | None] = {}  # the sizes of shards that were seen to exist
+        self._elsewhere: str | None = None
+        if isinstance(manifests, str):
+            url = urls.normalize(manifests)
+            url = url if urls.split(url)[1].endswith(".json") else urls.join(url, manifest.NAME)
+            self._elsewhere = urls.split(url)[0]
+            self._manifests[self._elsewhere] = read_manifest(storage, url, limits)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names, if all manifests that were read agree on them."""
+        named = [found.classes for found in self._manifests.values() if found]
+        return named[0] if named and all(classes == named[0] for classes in named) else None
+
+    def find(self, source: patterns.Source, check: bool = True) -> list[Shard]:
+        """Without `check`, shards that are missing or have the wrong size are returned too."""
+        shards = [shard for url in patterns.expand(source, self._limits) for shard in self._resolve(url)]
+        return self._present(shards) if check else shards
+
+    def _resolve(self, url: str) -> list[Shard]:
+        name = urls.split(url)[1]
+        if urls.scheme(url) == "pipe":
+            self._found[url] = None
+            return [Shard(url)]
+        if patterns.is_glob(url):
+            matches = patterns.glob(self._storage, url)
+            self._found |= matches
+            return [self._file(match) for match in matches]
+        if urls.scheme(url) == "file" and os.path.isdir(url):
+            return self._folder(url)
+        if name.endswith(".json"):
+            found = self._manifests[url] = read_manifest(self._storage, url, self._limits)
+            return self._listed_in(found, urls.split(url)[0])
+        if urls.scheme(url) == "file" or patterns.is_tar_name(name):
+            return [self._file(url)]
+        if name and not (self._beside and self._manifest(url)) and self._size(url):
+            return [self._file(url)]
+        return self._folder(url)
+
+    def _manifest(self, folder: str) -> Manifest | None:
+        if folder not in self._manifests:
+            try:
+                self._manifests[folder] = read_manifest(self._storage, urls.join(folder, manifest.NAME), self._limits)
+            # S3 answers "denied" for a missing object to those who may not list. An outage is neither, and is raised.
+            except (NotFound, Denied):
+                self._manifests[folder] = None
+        return self._manifests[folder]
+
+    def _file(self, url: str) -> Shard:
+        shard, (folder, name) = Shard(url), urls.split(url)
+        home = self._elsewhere or folder
+        if not (self._elsewhere or self._beside) or not (found := self._manifest(home)):
+            return shard
+        if home not in self._entries:
+            self._entries[home] = {entry["name"]: entry for entry in found.shards}
+        entry = self._entries[home].get(name)
+        while self._elsewhere and not entry and urls.split(folder)[1]:  # its names may reach into subfolders
+            folder, part = urls.split(folder)
+            name = f"{part}/{name}"
+            entry = self._entries[home].get(name)
+        return _describe(shard, entry, urls.join(home, name + SUFFIX)) if entry else shard
+
+    def _listed_in(self, found: Manifest, folder: str) -> list[Shard]:
+        if urls.is_http(folder) or self._elsewhere:
+            home = self._elsewhere or folder
+            return [
+                _describe(Shard(urls.join(folder, e["name"])), e, urls.join(home, e["name"] + SUFFIX))
+                for e in found.shards
+            ]
+        prefix = urls.join(folder, "")  # joining each name costs more than all the rest, in a large manifest
+        return [
+            Shard(prefix + e["name"], e["size"], e["samples"], e["index"], prefix + e["name"] + SUFFIX)
+            for e in found.shards
+        ]
+
+    def _folder(self, folder: str) -> list[Shard]:
+        found = self._manifest(self._elsewhere or folder) if self._beside or self._elsewhere else None
+        if found and len(found.shards) > _LISTED:
+            return self._listed_in(found, folder)
+        try:
+            listed = self._storage.list(folder)
+        except Denied:
+            if not found:
+                raise
+            listed = None
+        tars = {
+            urls.join(folder, name): size for name, size in sorted((listed or {}).items()) if patterns.is_tar_name(name)
+        }
+        self._found |= tars
+        if found:
+            shards = self._listed_in(found, folder)
+            if extra := sorted(tars.keys() - {shard.url for shard in shards}):
+                log.warning("not in the manifest, so not read: %s. `shardflow index` adds them", _some(extra))
+            return shards
+        if listed is None:  # the manifest is the only way in, so let its own error speak
+            return self._listed_in(read_manifest(self._storage, urls.join(folder, manifest.NAME), self._limits), folder)
+        if manifest.NAME in listed and self._beside:
+            self._storage.info(urls.join(folder, manifest.NAME))  # it exists, so say why it could not be read
+        if manifest.NAME not in listed and any(name.startswith(manifest.UNFINISHED) for name in listed):
+            raise ShardError(
+                f"{urls.redact(folder)}: the write to this folder did not finish, so shards are missing; "
+                "run it again, or after --part jobs run `shardflow merge`"
+            )
+        if not tars:
+            raise NotFound(f"{urls.redact(folder)}: no shards here (no {manifest.NAME}, and no .tar files)")
+        return [Shard(url) for url in tars]
+
+    def _size(self, url: str) -> bool:
+        try:
+            self._found[url] = self._storage.info(url).size
+        except NotFound:
+            return False
+        return True
+
+    def _look_for(self, shards: list[Shard]) -> list[str]:
+        """Note the sizes of those that exist, and give the URLs of those that do not."""
+        folders = defaultdict(list)
+        for shard in shards:
+            folders[urls.split(shard.url)[0]].append(shard)
+        missing, to_ask = [], []
+        for folder, members in folders.items():
+            names = [urls.split(shard.url)[1] for shard in members]
+            try:
+                listed = self._storage.list(folder, os.path.commonprefix(names)) if len(names) > 1 else None
+            except Denied:
+                listed = None
+            if listed is None:
+                to_ask += members
+            else:
+                self._found |= {shard.url: listed[name] for shard, name in zip(members, names) if name in listed}
+                missing += [shard.url for shard, name in zip(members, names) if name not in listed]
+        ask = [s.url for s in to_ask if s.samples is None or self._skip_missing or len(to_ask) <= _ASKED]
+        with ThreadPoolExecutor(16) as pool:
+            return missing + [url for url, exists in zip(ask, pool.map(self._size, ask)) if not exists]
+
+    def _present(self, shards: list[Shard]) -> list[Shard]:
+        trusted = len(shards) > _LISTED and not self._skip_missing
+        missing = self._look_for([s for s in shards if not (trusted and s.digest) and s.url not in self._found])
+        if missing:
+            message = f"{len(missing):,} of {len(shards):,} shards not found: {_some(missing)}"
+            if len(missing) == len(shards):
+                raise NotFound(f"{message if len(shards) > 1 else _some(missing) + ': not found'}; check the path")
+            if not self._skip_missing:
+                raise NotFound(f'{message}. Pass missing="skip" or --skip-missing to go on without them')
+            log.warning("%s; going on without them", message)
+            gone = set(missing)
+            shards = [shard for shard in shards if shard.url not in gone]
+        for shard in shards if self._found else ():
+            size = self._found.get(shard.url)
+            if shard.size is None:
+                shard.size = size
+            elif size not in (None, shard.size):
+                raise ShardError(
+                    f"{urls.redact(shard.url)}: the shard has {size:,} bytes where the manifest says {shard.size:,}, "
+                    "so it was cut short or replaced; restore it, or run `shardflow index` again"
+                )
+        return shards

@@ -1,0 +1,85 @@
+"""shardflow.json: a folder's shards, with each one's sample count, size and index hash."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import orjson
+
+from shardflow.errors import ShardError
+from shardflow.limits import Limits
+from shardflow.storage import urls
+from shardflow.storage.store import Storage
+
+NAME = "shardflow.json"
+# Present from a write's start until its manifest is there, so that part of a data set is never taken for all of it.
+UNFINISHED = "shardflow.unfinished"
+
+_FORMAT, _VERSION = "shardflow-manifest", 1
+# Searched in all names at once, each between two newlines.
+_ESCAPES = ("\n/", "\n../", "/../", "/..\n", "\n..\n", "\n\n", "\n~", "\npipe:", "://", "::", "\\", "\0", "\r")
+
+
+class Entry(TypedDict):
+    name: str
+    samples: int
+    size: int
+    index: str
+
+
+@dataclass
+class Manifest:
+    shards: list[Entry] = field(default_factory=list)
+    classes: list[str] | None = None
+    jobs: list[str] = field(default_factory=list)  # hashes of the writes that made it, to recognize a rerun
+
+    def dumps(self) -> bytes:
+        content: dict[str, Any] = {"format": _FORMAT, "version": _VERSION}
+        content |= {name: value for name, value in (("classes", self.classes), ("jobs", self.jobs)) if value}
+        return orjson.dumps(content | {"shards": self.shards}, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+def read_manifest(storage: Storage, url: str, limits: Limits) -> Manifest:
+    return parse(storage.read(url, limits), urls.redact(url))
+
+
+def parse(data: bytes, name: str) -> Manifest:
+    try:
+        content = orjson.loads(data.decode("utf-8-sig"))
+        if content["format"] != _FORMAT:
+            raise ValueError("wrong format name")
+        if content["version"] != _VERSION:
+            raise ShardError(f"{name}: manifest version {content['version']!r} needs a newer shardflow")
+        manifest = Manifest(content["shards"], content.get("classes"), content.get("jobs", []))
+        _check(manifest, name)
+    except (ValueError, TypeError, KeyError) as error:
+        raise ShardError(f"{name}: this is not a sound shardflow manifest ({type(error).__name__}: {error})") from None
+    return manifest
+
+
+def _check(manifest: Manifest, name: str) -> None:
+    shards = manifest.shards
+    for texts in (manifest.classes or [], manifest.jobs):
+        if type(texts) is not list or not all(type(text) is str for text in texts):
+            raise TypeError("classes and jobs must be lists of strings")
+    if type(shards) is not list:
+        raise TypeError("shards must be a list")
+    for entry in shards:
+        samples, size = entry["samples"], entry["size"]
+        if type(samples) is not int or type(size) is not int or not 0 <= samples * 512 <= size < 2**44:
+            raise ValueError(f"{entry['name']!r} has an impossible sample count or size")
+    if not re.fullmatch("[0-9a-f]*", "".join(entry["index"] for entry in shards)):
+        raise ValueError("an index hash is not hexadecimal")
+    names = [entry["name"] for entry in shards]
+    if names and not are_safe(names):
+        unsafe = next(shard for shard in names if not are_safe([shard]))
+        raise ShardError(
+            f"{name}: refusing the shard name {unsafe!r}: a manifest may only name files in its own folder"
+        )
+    if len(set(names)) != len(names):
+        raise ValueError("a shard is listed twice")
+
+
+def are_safe(names: list[str]) -> bool:
+    text = "\n" + "\n".join(names) + "\n"
+    return text.count("\n") == len(names) + 1 and not any(escape in text for escape in _ESCAPES)

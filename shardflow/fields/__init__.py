@@ -1,0 +1,1 @@
+"""Field bytes to values and back."""

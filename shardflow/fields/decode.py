@@ -1,0 +1,183 @@
+"""Decoding a field by its extension."""
+
+import codecs
+import contextlib
+import functools
+import gzip
+import io
+import json
+import math
+import pickle
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+import orjson
+
+from shardflow.errors import ShardflowError
+from shardflow.fields import base
+from shardflow.fields.base import Decoder, Seeds, Simple
+from shardflow.fields.images import Decode
+from shardflow.limits import Limits
+
+_DIGITS = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
+_OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
+
+
+class NeedsPickle(ShardflowError):
+    """The field can only be decoded by unpickling, which the caller has not allowed."""
+
+
+def _may_overflow(text: bytes) -> bool:
+    """orjson silently turns an integer past 64 bits into a float."""
+    return b"0" * 19 in text.translate(_DIGITS)
+
+
+def load_json(data: bytes) -> Any:
+    """What Python's `json` gives, faster where orjson agrees with it."""
+    if not _may_overflow(data):
+        with contextlib.suppress(orjson.JSONDecodeError):
+            return orjson.loads(data)
+    return json.loads(data)
+
+
+class _Json(Decoder):
+    objects = True
+
+    def one(self, data: bytes, seed: int, limits: Limits) -> Any:
+        return load_json(data)
+
+    def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
+        if not _may_overflow(b" ".join(datas)):
+            with contextlib.suppress(orjson.JSONDecodeError):
+                return list(map(orjson.loads, datas)), {}
+        return super().column(datas, seeds, limits)
+
+
+def _json_lines(data: bytes) -> list[Any]:
+    return [load_json(line) for line in data.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
+
+
+@functools.lru_cache(maxsize=4096)
+def _npy_layout(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    stream = io.BytesIO(header)
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
+
+
+def _npy_header(data: bytes) -> bytes:
+    width = 2 if data[6:7] == b"\x01" else 4
+    return data[: 8 + width + min(int.from_bytes(data[8 : 8 + width], "little"), 1 << 16)]
+
+
+class _Npy(Decoder):
+    def __init__(self, allow_pickle: bool) -> None:
+        self._allow_pickle = allow_pickle
+
+    def one(self, data: bytes, seed: int, limits: Limits) -> Any:
+        header = _npy_header(data)
+        shape, fortran, dtype = _npy_layout(header)
+        if dtype.hasobject and not self._allow_pickle:
+            raise NeedsPickle(f"an object array is a pickle, and unpickling can run code; {_OPT_IN}")
+        if dtype.hasobject or data[6] > 2:
+            return np.load(io.BytesIO(data), allow_pickle=self._allow_pickle)
+        flat = np.frombuffer(data, dtype, math.prod(shape), len(header)).copy()
+        return flat.reshape(shape, order="F" if fortran else "C")
+
+    def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
+        with contextlib.suppress(Exception):
+            header = _npy_header(datas[0])
+            shape, fortran, dtype = _npy_layout(header)
+            skip = len(header)
+            length = skip + math.prod(shape) * dtype.itemsize
+            bodies = [memoryview(data)[skip:] for data in datas if len(data) == length and data.startswith(header)]
+            if len(bodies) == len(datas) and shape and not fortran and dtype.kind in "biufc" and dtype.isnative:
+                return np.frombuffer(bytearray().join(bodies), dtype).reshape(len(datas), *shape), {}
+        return super().column(datas, seeds, limits)
+
+
+class _Npz(Decoder):
+    def __init__(self, allow_pickle: bool) -> None:
+        self._npy = _Npy(allow_pickle)
+
+    def one(self, data: bytes, seed: int, limits: Limits) -> Any:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if (size := sum(member.file_size for member in archive.infolist())) > limits.unpacked:
+                raise ValueError(limits.refusal("unpacked", f"it unpacks to {size:,} bytes"))
+            return {n.removesuffix(".npy"): self._npy.one(archive.read(n), seed, limits) for n in archive.namelist()}
+
+
+def gunzip(data: bytes, limits: Limits) -> bytes:
+    # The trailer states the size, which refuses an honest file at once. It may lie, so the reads count too.
+    stated, parts, size = int.from_bytes(data[-4:], "little"), [], 0
+    with gzip.open(io.BytesIO(data)) as file:
+        while part := file.read(1 << 20):
+            parts.append(part)
+            size += len(part)
+            if size > limits.unpacked or (len(parts) > 1 and limits.unpacked < stated <= 1032 * len(data)):
+                raise ValueError(limits.refusal("unpacked", "it unpacks to too many bytes"))
+    return b"".join(parts)
+
+
+class _Gzip(Decoder):
+    def __init__(self, inner: Decoder | None) -> None:
+        self._inner = inner or Simple(bytes)
+        self.tensors, self.objects = self._inner.tensors, self._inner.objects
+
+    def one(self, data: bytes, seed: int, limits: Limits) -> Any:
+        return self._inner.one(gunzip(data, limits), seed, limits)
+
+
+def _torch(data: bytes, allow_pickle: bool) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
+
+
+def _tenbin(data: bytes) -> Any:
+    from webdataset import tenbin
+
+    return [array.copy() for array in tenbin.decode_buffer(data)]
+
+
+def _cbor(data: bytes) -> Any:
+    return base.extra("cbor2", "cbor", "decoding CBOR").loads(data)
+
+
+def _audio(data: bytes) -> Any:
+    import torch
+
+    soundfile = base.extra("soundfile", "audio", "decoding audio")
+    frames, rate = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)
+    return torch.from_numpy(np.ascontiguousarray(frames.T)), rate
+
+
+def _refuse_pickle(data: bytes) -> Any:
+    raise NeedsPickle(f"it is a pickle, and unpickling can run code; {_OPT_IN}")
+
+
+@functools.lru_cache(maxsize=1024)
+def decoder_for(field: str, allow_pickle: bool = False) -> Decoder | None:
+    """None where the extension is unknown, and the field stays bytes."""
+    extension = base.extension(field)
+    if extension == "gz":
+        return _Gzip(decoder_for(field.rpartition(".")[0], allow_pickle))
+    decoders: dict[str, Decoder] = {
+        **dict.fromkeys(base.TEXT, Simple(bytes.decode)),
+        **dict.fromkeys(base.INTEGER, Simple(int)),
+        **dict.fromkeys(base.JSON, _Json()),
+        **dict.fromkeys(base.MSGPACK, Simple(functools.partial(msgpack.unpackb, strict_map_key=False), objects=True)),
+        **dict.fromkeys(base.TENBIN, Simple(_tenbin)),
+        **dict.fromkeys(base.PICKLE, Simple(pickle.loads if allow_pickle else _refuse_pickle)),
+        **dict.fromkeys(base.AUDIO, Simple(_audio)),
+        **dict.fromkeys(base.IMAGE, Decode()),
+        "jsonl": Simple(_json_lines, objects=True),
+        "cbor": Simple(_cbor, objects=True),
+        "npy": _Npy(allow_pickle),
+        "npz": _Npz(allow_pickle),
+        "pth": Simple(functools.partial(_torch, allow_pickle=allow_pickle)),
+    }
+    return decoders.get(extension)

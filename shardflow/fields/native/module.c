@@ -1,0 +1,68 @@
+/* The Python face of decode.c; _jpeg.pyi describes it. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdlib.h>
+
+#include "decode.h"
+#include "resize.h"
+
+static PyObject *py_measure(PyObject *self, PyObject *args) {
+    const char *data;
+    Py_ssize_t length;
+    int width, height;
+    if (!PyArg_ParseTuple(args, "y#", &data, &length)) return NULL;
+    if (!measure((const uint8_t *)data, length, &width, &height)) Py_RETURN_NONE;
+    return Py_BuildValue("ii", width, height);
+}
+
+static int parse_job(PyObject *item, Job *job) {
+    Py_ssize_t length;
+    unsigned long long out; /* an address: the limited API of Python 3.10 has no writable buffers */
+    if (!PyArg_ParseTuple(item, "y#(dddd)piiK", &job->data, &length, &job->left, &job->top, &job->right,
+                          &job->bottom, &job->flip, &job->width, &job->height, &out))
+        return 0;
+    if (job->width < 1 || job->height < 1) {
+        PyErr_SetString(PyExc_ValueError, "the output is empty");
+        return 0;
+    }
+    job->length = length;
+    job->out = (uint8_t *)(uintptr_t)out;
+    return 1;
+}
+
+static PyObject *py_decode(PyObject *self, PyObject *args) {
+    PyObject *items, *result = NULL;
+    int simd = 1;
+    if (!PyArg_ParseTuple(args, "O!|p", &PyTuple_Type, &items, &simd)) return NULL;
+    Py_ssize_t count = PyTuple_Size(items), parsed = 0;
+    Job *jobs = calloc(count + 1, sizeof(Job));
+    if (!jobs) return PyErr_NoMemory();
+    while (parsed < count && parse_job(PyTuple_GetItem(items, parsed), jobs + parsed)) parsed++;
+    if (parsed == count) {
+        /* Once for all jobs: taking the GIL back from a busy training loop can cost milliseconds. */
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t i = 0; i < count; i++) decode(jobs + i, simd);
+        Py_END_ALLOW_THREADS
+        result = PyList_New(count);
+        for (Py_ssize_t i = 0; result && i < count; i++) {
+            PyObject *error = PyUnicode_FromString(jobs[i].error);
+            if (error) PyList_SetItem(result, i, error);
+            else Py_CLEAR(result);
+        }
+    }
+    free(jobs);
+    return result;
+}
+
+static PyObject *py_kernel(PyObject *self, PyObject *unused) { return PyUnicode_FromString(resize_kernel()); }
+
+static PyMethodDef methods[] = {
+    {"measure", py_measure, METH_VARARGS, NULL},
+    {"decode", py_decode, METH_VARARGS, NULL},
+    {"kernel", py_kernel, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_jpeg", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__jpeg(void) { return PyModule_Create(&module); }

@@ -1,0 +1,152 @@
+"""An epoch's order, as a pure function of the shard table, seed, epoch and number of lanes.
+
+Shards are shuffled and laid end to end on a tape, which is cut into one lane per rank. A lane is cut into groups,
+a group's blocks are shuffled and cut into windows, and a window's samples are permuted.
+Saved states pin this order, so it must never change for given options.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shardflow.limits import MiB
+from shardflow.plan import hashing
+from shardflow.plan.split import bounds, part_at
+
+GROUP = 1 << 20  # samples, which bounds the indexes that a rank holds
+_SPANS_PER_LANE = 16
+
+
+@dataclass(frozen=True)
+class Shuffling:
+    block_bytes: int = 4 * MiB
+    window_bytes: int = 256 * MiB
+    window_samples: int = 1  # the least that a window holds
+    deal: bool = False  # shuffle the shards, and so deal them to the ranks anew
+    permute: bool = False  # shuffle within each lane
+    head: int | None = None  # keep only the first samples of each lane: a `take` before the shuffle
+
+
+def epoch_size(total: int, lanes: int, head: int | None) -> int:
+    return total if head is None else min(total, head * lanes)
+
+
+def block_samples(counts: np.ndarray, sizes: np.ndarray, block_bytes: int) -> np.ndarray:
+    """Samples per block, for each shard. Blocks start at multiples of it, so that every epoch has the same ones."""
+    return np.maximum(1, block_bytes // np.maximum(1, sizes // np.maximum(1, counts)))
+
+
+def _cut(firsts: np.ndarray, stops: np.ndarray, step: np.ndarray | int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut each range at the multiples of its step. Gives each piece's range number, first and stop."""
+    steps = np.broadcast_to(step, firsts.shape)
+    pieces = np.where(stops > firsts, (stops - 1) // steps - firsts // steps + 1, 0)
+    owner = np.repeat(np.arange(len(firsts)), pieces)
+    number = np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner] + (firsts // steps)[owner]
+    return (
+        owner,
+        np.maximum(firsts[owner], number * steps[owner]),
+        np.minimum(stops[owner], (number + 1) * steps[owner]),
+    )
+
+
+class Window(NamedTuple):
+    """Positions start:stop. Block i holds samples firsts[i]:stops[i] of shard shards[i]."""
+
+    start: int
+    stop: int
+    shards: np.ndarray
+    firsts: np.ndarray
+    stops: np.ndarray
+    key: int | None
+
+    def samples(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each position, its block and its number in that block's shard."""
+        slots = positions - self.start
+        if self.key is not None:
+            slots = hashing.permutation(self.key, self.stop - self.start)[slots]
+        lengths = self.stops - self.firsts
+        blocks = np.repeat(np.arange(len(lengths)), lengths)[slots]
+        return blocks, slots + (self.stops - np.cumsum(lengths))[blocks]
+
+
+class _Group(NamedTuple):
+    start: int
+    shards: np.ndarray
+    firsts: np.ndarray
+    stops: np.ndarray
+    edges: np.ndarray  # the position at which each block starts, and the group's end
+    windows: np.ndarray  # the block at which each window starts, and the number of blocks
+
+
+class Order:
+    def __init__(
+        self, counts: np.ndarray, sizes: np.ndarray, options: Shuffling, seed: int, epoch: int, lanes: int
+    ) -> None:
+        self._counts, self._sizes, self._options, self._lanes = counts, sizes, options, lanes
+        self._key = hashing.key("order", seed, epoch)
+        self._total = int(counts.sum())
+        self.size = epoch_size(self._total, lanes, options.head)
+        self._group: _Group | None = None
+
+    @functools.cached_property
+    def _tape(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each span's shard and first sample, and the tape position at which it starts."""
+        shards, firsts, stops = np.arange(len(self._counts)), np.zeros_like(self._counts), self._counts
+        if self._options.deal:
+            # With few shards, or a giant one, whole shards would give a rank the same samples every epoch.
+            shards, firsts, stops = _cut(firsts, stops, -(-self._total // (_SPANS_PER_LANE * self._lanes)))
+            order = hashing.permutation(self._key, len(shards))
+            shards, firsts, stops = shards[order], firsts[order], stops[order]
+        return shards, firsts, np.concatenate([[0], np.cumsum(stops - firsts)])
+
+    def window_at(self, position: int) -> Window:
+        if not self._group or not self._group.start <= position < self._group.edges[-1]:
+            self._group = self._plan_group(position)
+        group = self._group
+        block = np.searchsorted(group.edges, position, "right") - 1
+        number = np.searchsorted(group.windows, block, "right") - 1
+        blocks = slice(group.windows[number], group.windows[number + 1])
+        start, stop = int(group.edges[blocks.start]), int(group.edges[blocks.stop])
+        key = hashing.key(self._key, "window", start) if self._options.permute else None
+        return Window(start, stop, group.shards[blocks], group.firsts[blocks], group.stops[blocks], key)
+
+    def _plan_group(self, position: int) -> _Group:
+        options = self._options
+        lane = part_at(position, self.size, self._lanes)
+        lane_start, lane_stop = bounds(self.size, lane, self._lanes)
+        samples = lane_stop - lane_start
+        groups = max(1, min(-(-samples // GROUP), samples // options.window_samples))
+        low, high = bounds(samples, part_at(position - lane_start, samples, groups), groups)
+        start, on_tape = lane_start + low, bounds(self._total, lane, self._lanes)[0]
+        low, high = on_tape + low, on_tape + high
+
+        shards, firsts, edges = self._tape
+        spans = np.arange(np.searchsorted(edges, low, "right") - 1, np.searchsorted(edges, high, "left"))
+        shards, shift = shards[spans], firsts[spans] - edges[spans]
+        steps = block_samples(self._counts[shards], self._sizes[shards], options.block_bytes)
+        owner, firsts, stops = _cut(
+            np.maximum(edges[spans], low) + shift, np.minimum(edges[spans + 1], high) + shift, steps
+        )
+        shards = shards[owner]
+        windows = np.arange(len(shards) + 1)
+        if options.permute:
+            order = hashing.permutation(hashing.key(self._key, "blocks", start), len(shards))
+            shards, firsts, stops = shards[order], firsts[order], stops[order]
+            windows = _windows(stops - firsts, self._sizes[shards] // self._counts[shards], options)
+        return _Group(start, shards, firsts, stops, start + np.concatenate([[0], np.cumsum(stops - firsts)]), windows)
+
+
+def _windows(lengths: np.ndarray, sample_bytes: np.ndarray, options: Shuffling) -> np.ndarray:
+    """Cut the blocks into windows of about equal bytes, none with fewer samples than asked for."""
+    samples = np.concatenate([[0], np.cumsum(lengths)])
+    sizes = np.concatenate([[0], np.cumsum(lengths * np.maximum(1, sample_bytes))])
+    total = int(sizes[-1])
+    count = min(-(-total // options.window_bytes), len(lengths))
+    cuts = [0]
+    for number in range(1, count):
+        cut = int(np.searchsorted(sizes, total * number // count))
+        if min(samples[cut] - samples[cuts[-1]], samples[-1] - samples[cut]) >= options.window_samples:
+            cuts.append(cut)
+    return np.array([*cuts, len(lengths)])
