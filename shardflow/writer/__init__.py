@@ -1,0 +1,1 @@
+"""Writing shards, sample by sample or from a whole source."""

@@ -1,0 +1,218 @@
+"""Writing a whole source as shards: in parallel, the same every time, and going on after a kill."""
+
+import contextlib
+import itertools
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import orjson
+
+from shardflow.archive.pack import Packed
+from shardflow.errors import ShardflowError
+from shardflow.limits import DEFAULT_LIMITS, Limits, MiB, one_of, whole
+from shardflow.plan import hashing
+from shardflow.progress import progress
+from shardflow.storage import urls
+from shardflow.storage.store import Storage
+from shardflow.writer.destination import SKIPPED, Destination, Journal, Part, check_part
+from shardflow.writer.encoding import rekey
+from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.parallel import in_order
+from shardflow.writer.preparing import Prepare
+from shardflow.writer.sink import Sink, shard_limits
+from shardflow.writer.sources import open_source
+from shardflow.writer.sources.base import Context, Item, Skip, Source
+from shardflow.writer.spill import Shuffled
+
+log = logging.getLogger("shardflow")
+
+_CHUNK_BYTES, _CHUNK_ITEMS = 4 * MiB, 512
+_SHOWN = 20
+
+
+class Written(NamedTuple):
+    """What `write` made. After a rerun of a finished job, `already_done` is set and the counts are the folder's."""
+
+    samples: int
+    shards: int
+    bytes: int
+    skipped: int
+    already_done: bool = False
+
+
+def write(
+    source: Any,
+    dest: str | os.PathLike[str],
+    fn: Callable[[Any], Any] | None = None,
+    *,
+    format: str | None = None,
+    max_bytes: int | str | None = None,
+    max_samples: int | None = None,
+    shuffle: bool | None = None,
+    seed: int = 0,
+    max_side: int | None = None,
+    quality: int | None = None,
+    errors: str = "raise",
+    workers: int = 0,
+    executor: Executor | None = None,
+    part: Part | None = None,
+    append: bool = False,
+    overwrite: bool = False,
+    storage_options: dict[str, Any] | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+    **options: Any,
+) -> Written:
+    """Write `source` to the folder `dest` as shards, with their indexes and a manifest.
+
+    `source` is a path or URL (a folder, table, LMDB, HDF5 file or TARs), a map-style dataset, or any iterable.
+    `fn` turns each item into a sample, a list of samples, or None to leave it out. `options` belong to the source's
+    format; docs/writing.md lists them. After a kill, the same call goes on from the finished shards.
+    """
+    sizes, storage, url = shard_limits(max_bytes, max_samples), Storage(storage_options), urls.normalize(dest)
+    if quality is not None and (max_side is None or not 1 <= quality <= 100):
+        raise ValueError("quality runs from 1 to 100, and applies only with max_side")
+    skip_errors = one_of(errors, "errors", ("raise", "skip")) == "skip"
+    reader = open_source(source, format, bool(fn), Context(storage, limits, url), options)
+    shuffle = reader.shuffled if shuffle is None else shuffle
+    if seed and not shuffle:
+        raise ValueError("seed applies only with shuffle")
+    prepare = Prepare(
+        reader.load,
+        fn,
+        max_side if max_side is None else whole(max_side, "max_side"),
+        quality or 90,
+        skip_errors,
+        limits,
+    )
+
+    job = Fingerprint()
+    job.add((type(reader).__name__, sorted(options.items()), sizes, shuffle, seed, max_side, quality, part and part[1]))
+    job.add_function(fn)
+    reader.describe(job)
+    journal = Journal(job.hexdigest(), check_part(part), reader.classes)
+    destination = Destination(storage, url, journal, append, overwrite)
+    if records := destination.finished():
+        return _already_done(destination, reader, records)
+    destination.begin()
+    if not destination.journal.done:
+        sink = Sink(destination, *sizes)
+        try:
+            with contextlib.ExitStack() as stack:
+                items, count = _ordered(
+                    reader, destination.journal, hashing.key("write", seed) if shuffle else None, stack
+                )
+                heavy = bool(fn or max_side) or reader.heavy
+                _Job(reader, destination, sink).run(
+                    items, count, lambda chunks: in_order(prepare, chunks, workers, heavy, executor)
+                )
+        except BaseException:
+            sink.abort()
+            raise
+    journal = destination.journal
+    if journal.skipped:
+        log.warning("%s skipped, all listed in %s/*%s", f"{journal.skipped:,}", destination.name, SKIPPED)
+    return _summary(journal.shards, journal.skipped)
+
+
+def _summary(shards: list[Any], skipped: int, already_done: bool = False) -> Written:
+    return Written(
+        sum(e["samples"] for e in shards), len(shards), sum(e["size"] for e in shards), skipped, already_done
+    )
+
+
+def _already_done(destination: Destination, reader: Source, records: list[str]) -> Written:
+    assert destination.before
+    if reader.content():  # only its items can tell whether it is the same
+        deque(reader.items(), maxlen=0)
+        if f"{destination.journal.job}:{reader.content()}" not in records:
+            raise ShardflowError(
+                f"{destination.name}: it holds other data that starts alike; choose another folder, or overwrite"
+            )
+    return _summary(destination.before.shards, 0, already_done=True)
+
+
+def _ordered(
+    reader: Source, journal: Journal, key: int | None, stack: contextlib.ExitStack
+) -> tuple[Iterator[Item], int | None]:
+    """This part's items in their final order, from where the journal stands, and how many there are in all."""
+    items = reader.part(*journal.part, spread=key is not None) if journal.part else reader.numbered()
+    count = None if journal.part else reader.count
+    if key is None:
+        deque(itertools.islice(items, journal.position), maxlen=0)
+    else:
+        shuffled = Shuffled(items, key, stack, show=True)
+        items, count = shuffled.read_from(journal.position), shuffled.count
+    if journal.shards and journal.content != reader.content():
+        raise ShardflowError("the items differ from those of the unfinished write; choose another folder, or overwrite")
+    return items, count
+
+
+class _Job:
+    """Feeds items to the workers and their results to the sink, noting at each cut where to go on from."""
+
+    def __init__(self, reader: Source, destination: Destination, sink: Sink) -> None:
+        self._reader, self._destination, self._sink = reader, destination, sink
+        self._contents: deque[str] = deque()  # the source's running hash before each item in flight
+        self._chunk = 1
+        self._notes = 0
+
+    def _chunks(self, items: Iterator[Item]) -> Iterator[list[Item]]:
+        chunk: list[Item] = []
+        self._contents.append(self._reader.content())
+        for item in items:
+            self._contents.append(self._reader.content())
+            chunk.append(item)
+            if len(chunk) >= self._chunk:
+                yield chunk
+                chunk = []
+        if chunk:
+            yield chunk
+
+    def run(self, items: Iterator[Item], count: int | None, prepare: Callable[[Iterator[list[Item]]], Any]) -> None:
+        journal, sink = self._destination.journal, self._sink
+        position, first_child, written = journal.position, journal.child, bool(journal.shards)
+        with contextlib.closing(prepare(self._chunks(items))) as results, progress("Writing", count) as advance:
+            advance(position)
+            for result in results:
+                size = 1
+                for outputs in result:
+                    content = self._contents.popleft()
+                    for child, output in enumerate(outputs[first_child:], first_child):
+                        if isinstance(output, Skip):
+                            self._note("skipped %s: %s", *output)
+                            sink.skipped.append(_json_line(output))
+                            continue
+                        if sink.is_full(output):
+                            sink.cut(position=position, child=child, content=content)
+                        sink.add(self._distinct(output))
+                        size, written = size + len(output.data), True
+                    position, first_child = position + 1, 0
+                self._chunk = max(1, min(2 * len(result), _CHUNK_ITEMS, _CHUNK_BYTES * len(result) // size))
+                advance(len(result))
+        if not written and not journal.part:
+            raise ShardflowError("the source holds no samples" + (", apart from those skipped" if sink.skipped else ""))
+        sink.finish(position=position, child=0, content=self._reader.content())
+
+    def _distinct(self, packed: Packed) -> Packed:
+        key, numbers = packed.key, itertools.count(2)
+        while self._sink.clashes(packed):
+            packed = rekey(packed, f"{key}~{next(numbers)}")
+        if packed.key != key:
+            self._note('the key "%s" repeats, so one sample is stored as "%s"', key, packed.key)
+        return packed
+
+    def _note(self, message: str, *values: str) -> None:
+        self._notes += 1
+        if self._notes <= _SHOWN:
+            log.warning(message, *values)
+
+
+def _json_line(skip: Skip) -> bytes:
+    return (
+        orjson.dumps({name: text.encode(errors="backslashreplace").decode() for name, text in skip._asdict().items()})
+        + b"\n"
+    )

@@ -1,0 +1,219 @@
+"""The folder being written: what is there already, how far this write has come, and the final manifest."""
+
+import re
+from dataclasses import asdict, dataclass, field
+
+import orjson
+
+from shardflow.archive.index import SUFFIX
+from shardflow.catalog import manifest
+from shardflow.catalog.manifest import Entry, Manifest, read_manifest
+from shardflow.catalog.patterns import is_tar_name
+from shardflow.errors import NotFound, ShardflowError
+from shardflow.limits import DEFAULT_LIMITS, whole
+from shardflow.storage import urls
+from shardflow.storage.store import Storage
+
+Part = tuple[int, int]
+
+SKIPPED = ".skipped.jsonl"
+INDEXED = "shardflow.indexed"  # a finished part of `shardflow index`
+
+
+@dataclass
+class Journal:
+    """Stored after each shard. The next shard starts at output `child` of the source's item `position`."""
+
+    job: str
+    part: Part | None = None
+    classes: list[str] | None = None
+    shards: list[Entry] = field(default_factory=list)
+    position: int = 0
+    child: int = 0
+    content: str = ""  # a hash of the items before `position`, where the job cannot describe them in advance
+    skipped: int = 0
+    done: bool = False
+
+    def name(self, prefix: str) -> str:
+        return prefix + (f"-{self.part[0]}-of-{self.part[1]}" if self.part else "")
+
+    def record(self) -> str:
+        """How the manifest remembers the job."""
+        return f"{self.job}:{self.content}".rstrip(":")
+
+    def dumps(self) -> bytes:
+        return orjson.dumps({"version": 1, **asdict(self)})
+
+
+def check_part(part: Part | None) -> Part | None:
+    if part is not None and not whole(part[0], "part", 0) < whole(part[1], "the number of parts"):
+        raise ValueError(
+            f"parts count from 0, so {part[0]}/{part[1]} must be one of 0/{part[1]} to {part[1] - 1}/{part[1]}"
+        )
+    return part
+
+
+def _read_journal(storage: Storage, url: str) -> Journal:
+    try:
+        content = orjson.loads(storage.read(url, DEFAULT_LIMITS))
+        if content.pop("version") != 1:
+            raise ValueError
+        journal = Journal(**content)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise ShardflowError(f"{urls.redact(url)}: this record of a write is damaged; overwrite the folder") from None
+    journal.part = journal.part and (journal.part[0], journal.part[1])
+    return journal
+
+
+def existing_manifest(storage: Storage, folder: str) -> Manifest | None:
+    try:
+        return read_manifest(storage, urls.join(folder, manifest.NAME), DEFAULT_LIMITS)
+    except NotFound:
+        return None
+
+
+class Destination:
+    def __init__(self, storage: Storage, url: str, journal: Journal, append: bool, overwrite: bool) -> None:
+        if append and overwrite:
+            raise ValueError("append and overwrite exclude each other")
+        if overwrite and journal.part:
+            raise ValueError(
+                "parts cannot overwrite, since they would delete each other's shards; empty the folder first"
+            )
+        self.storage, self.url, self.name, self.journal = storage, url, urls.redact(url), journal
+        if is_tar_name(self.name) or re.search(r"%0?\d*d", self.name):
+            raise ShardflowError(f"{self.name}: give a folder to write to; the shards in it are named for you")
+        self._append, self._overwrite = append, overwrite
+        listed = storage.list(url)
+        if listed is None:
+            raise ShardflowError(f"{self.name}: this kind of URL cannot be written to")
+        self._listed = listed
+        self.before = existing_manifest(storage, url) if manifest.NAME in listed and not overwrite else None
+        self._prefix = f"shard-{journal.part[0]:05d}-" if journal.part else "shard-"
+        self._first = 0
+
+    def finished(self) -> list[str]:
+        """The manifest's records of this job: there are some if it has run to its end before."""
+        found = [job for job in (self.before.jobs if self.before else []) if job.partition(":")[0] == self.journal.job]
+        if found and self.before:
+            if gone := [e["name"] for e in self.before.shards if self._listed.get(e["name"]) != e["size"]]:
+                raise ShardflowError(f"{self.name}: {gone[0]} is missing or changed since it was written; overwrite")
+            self._forget_journal()  # a kill may have come between the manifest and this
+        return found
+
+    def _refuse(self, what: str) -> ShardflowError:
+        return ShardflowError(f"{self.name}: {what}; choose another folder, or pass --overwrite (overwrite=True)")
+
+    def begin(self) -> None:
+        """Go on from this job's journal if there is one, and otherwise make sure that the folder is ours to write."""
+        ours, resumed = self.journal.name(manifest.UNFINISHED), False
+        journals = sorted(
+            (name for name in self._listed if name.startswith(manifest.UNFINISHED)), key=lambda n: n != ours
+        )
+        for name in journals[:1]:  # all parts of a job agree, so one speaks for them
+            try:
+                found = _read_journal(self.storage, urls.join(self.url, name))
+            except ShardflowError:
+                if self._overwrite:
+                    break
+                raise
+            if self.journal.job and found.job == self.journal.job:
+                if name == ours:
+                    self.journal, resumed = found, True
+            elif not self._overwrite:
+                raise self._refuse("an unfinished write of other data, or with other options, is here")
+        if not self._overwrite:
+            self._check_neighbours(bool(journals))
+        for entry in self.journal.shards:
+            if self._listed.get(entry["name"]) != entry["size"] or entry["name"] + SUFFIX not in self._listed:
+                raise ShardflowError(
+                    f"{self.name}: {entry['name']} was finished but is now missing or changed; empty the folder"
+                )
+
+        old = [entry["name"] for entry in self.before.shards] if self.before else []
+        numbers = (re.fullmatch(self._prefix + r"(\d+)\.tar", name) for name in old)
+        self._first = max((int(match[1]) + 1 for match in numbers if match), default=0)
+        if not resumed:
+            self.save()
+        if not self.journal.done:
+            self._clear({*old, *(entry["name"] for entry in self.journal.shards)}, ours)
+
+    def _check_neighbours(self, in_progress: bool) -> None:
+        known = {entry["name"] for entry in self.before.shards} if self.before else set()
+        strangers = [name for name in self._listed if is_tar_name(name) and name not in known]
+        if in_progress:
+            strangers = [name for name in strangers if not re.fullmatch(r"shard-[\d-]+\.tar", name)]
+        if (self.before or strangers) and not self._append:
+            raise self._refuse("it already holds other data. To add to that, pass --append (append=True)")
+        if strangers:
+            raise ShardflowError(
+                f"{self.name}: no manifest lists {strangers[0]}; run `shardflow index` before appending"
+            )
+        if self.before and self.journal.classes and self.before.classes != self.journal.classes:
+            raise self._refuse("its class names differ from the new data's, so the labels would not agree")
+
+    def _clear(self, keep: set[str], journal: str) -> None:
+        """Remove what an overwrite replaces, and what a killed run left of its last shard."""
+        leftover = re.compile(rf"\.?({self._prefix}\d+\.tar|{re.escape(journal)}\.).*").fullmatch
+        for name in sorted(self._listed, key=lambda name: name != manifest.NAME):
+            shard = name.removesuffix(SUFFIX).removesuffix(SKIPPED)
+            data = is_tar_name(shard) or name == manifest.NAME or name.startswith(manifest.UNFINISHED)
+            if shard not in keep and name != journal and (leftover(name) or (self._overwrite and data)):
+                self.storage.delete(urls.join(self.url, name))
+
+    def shard_name(self, number: int) -> str:
+        return f"{self._prefix}{self._first + number:06d}.tar"
+
+    def save(self) -> None:
+        self.storage.write(urls.join(self.url, self.journal.name(manifest.UNFINISHED)), self.journal.dumps())
+
+    def _forget_journal(self) -> None:
+        if (name := self.journal.name(manifest.UNFINISHED)) in self._listed:
+            url = urls.join(self.url, name)
+            if _read_journal(self.storage, url).job == self.journal.job:
+                self.storage.delete(url)
+
+    def abandon(self) -> None:
+        """After an error. With no shard to go on from, the folder is left free for a corrected command."""
+        if not self.journal.shards:
+            self.storage.delete(urls.join(self.url, self.journal.name(manifest.UNFINISHED)))
+
+    def finish(self) -> None:
+        self.journal.done = True
+        if self.journal.part:
+            self.save()
+        else:
+            publish(self.storage, self.url, self.before, [self.journal])
+            self.storage.delete(urls.join(self.url, manifest.UNFINISHED))
+
+
+def publish(storage: Storage, folder: str, before: Manifest | None, journals: list[Journal]) -> Manifest:
+    """Write the manifest: what it listed `before`, and then the journals' shards."""
+    result, first = before or Manifest(), journals[0]
+    entries = {entry["name"]: entry for entry in result.shards}
+    entries |= {entry["name"]: entry for journal in journals for entry in journal.shards}
+    result.shards, result.classes = list(entries.values()), result.classes or first.classes
+    if first.job:
+        result.jobs.append(first.record())
+    storage.write(urls.join(folder, manifest.NAME), result.dumps())
+    return result
+
+
+def finished_parts(storage: Storage, folder: str, before: Manifest | None) -> tuple[list[Journal], list[str]]:
+    """The journals of a job that ran in parts, and their names. An error unless all parts are done."""
+    names = [
+        name for name in storage.list(folder, "shardflow.") or {} if re.fullmatch(r"shardflow\.\w+-\d+-of-\d+", name)
+    ]
+    journals = sorted(
+        (_read_journal(storage, urls.join(folder, name)) for name in names), key=lambda j: j.part or (0, 0)
+    )
+    if before and journals and all(journal.record() in before.jobs for journal in journals):
+        return [], names  # merged already, by a run that was killed while it removed them
+    if journals:
+        if len({(journal.job, journal.content) for journal in journals if journal.done}) > 1:
+            raise ShardflowError(f"{urls.redact(folder)}: its parts come from different data or options")
+        count = max(journal.part[1] for journal in journals if journal.part)
+        if waiting := sorted(set(range(count)) - {j.part[0] for j in journals if j.part and j.done}):
+            parts = ", ".join(f"{number}/{count}" for number in waiting[:20])
+            raise ShardflowError(f"{urls.redact(folder)}: {len(waiting)} of {count} parts have not finished: {parts}")
+    return journals, names

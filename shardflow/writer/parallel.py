@@ -1,0 +1,56 @@
+"""Running one function over chunks of work, in line or on any pool, with the results in order."""
+
+import contextlib
+import functools
+import pickle
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any
+
+import cloudpickle
+
+from shardflow.limits import whole
+from shardflow.pools.processes import Processes
+from shardflow.pools.threads import Handler, thread_pool
+
+_load = functools.lru_cache(maxsize=2)(pickle.loads)
+
+
+def _ignore(step: int) -> None:
+    pass
+
+
+def _call(handler: bytes, message: Any) -> Any:
+    """An executor has no start-up hook, so the handler travels with each task and is unpickled once."""
+    return _load(handler)(message, _ignore)
+
+
+def _submit(executor: Executor, function: Callable[[Any], Any], message: Any) -> Future[Any]:
+    return executor.submit(function, message)
+
+
+def in_order(
+    handler: Handler, messages: Iterable[Any], workers: int, processes: bool, executor: Executor | None
+) -> Generator[Any, None, None]:
+    """With an executor, `workers` only says how many tasks it can run at once."""
+    if not whole(workers, "workers", 0) and not executor:
+        yield from (handler(message, _ignore) for message in messages)
+        return
+    running: deque[Future[Any]] = deque()
+    with contextlib.ExitStack() as stack:
+        submit: Callable[[Any], Future[Any]]
+        if isinstance(executor, ThreadPoolExecutor):
+            submit = functools.partial(_submit, executor, lambda message: handler(message, _ignore))
+        elif executor:
+            submit = functools.partial(_submit, executor, functools.partial(_call, cloudpickle.dumps(handler)))
+        else:
+            pool = Processes(workers, handler) if processes else thread_pool(workers, handler)
+            submit = stack.enter_context(contextlib.closing(pool)).submit
+        stack.callback(lambda: [task.cancel() for task in running])
+        for message in messages:
+            running.append(submit(message))
+            if len(running) > 2 * (workers or 8):
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

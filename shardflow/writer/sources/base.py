@@ -1,0 +1,69 @@
+"""What `write` needs from a source."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from shardflow.errors import NotFound, ShardflowError
+from shardflow.limits import Limits
+from shardflow.plan.split import bounds
+from shardflow.storage import urls
+from shardflow.storage.store import Storage
+from shardflow.writer.fingerprint import Fingerprint
+
+Item = tuple[int, Any]  # its number in the source, which is its default key, and its payload
+
+
+class Skip(NamedTuple):
+    """Stands in the place of something that is left out, so that it is counted and listed."""
+
+    name: str
+    reason: str
+
+
+class Context(NamedTuple):
+    storage: Storage
+    limits: Limits
+    dest: str
+
+
+class Source:
+    shuffled = False  # by default
+    heavy = False  # `load` is Python work, which threads would not speed up
+    classes: list[str] | None = None
+    count: int | None = None
+    # Run by a worker on each payload, to give a sample. It is pickled, so it must not be a method of the source.
+    load: Callable[[Any], Any] | None = None
+
+    def items(self) -> Iterator[Any]:
+        """Payloads and Skips, in the same order every time."""
+        raise NotImplementedError
+
+    def describe(self, fingerprint: Fingerprint) -> None:
+        raise NotImplementedError
+
+    def content(self) -> str:
+        """A hash of the items given so far, for a source that `describe` cannot see through."""
+        return ""
+
+    def numbered(self) -> Iterator[Item]:
+        return enumerate(self.items())
+
+    def part(self, part: int, parts: int, spread: bool) -> Iterator[Item]:
+        """A run of the items, or with `spread` every `parts`-th one, so that sorted input is mixed in each part."""
+        if spread:
+            return itertools.islice(self.numbered(), part, None, parts)
+        count = sum(1 for _ in self.items()) if self.count is None else self.count
+        return itertools.islice(self.numbered(), *bounds(count, part, parts))
+
+
+def local_path(source: Any, what: str) -> str:
+    if isinstance(source, (list, tuple)):
+        raise ShardflowError(f"{what} is named by one path; write each further one with --append")
+    path = urls.normalize(source)
+    if urls.scheme(path) != "file":
+        raise ShardflowError(f"{urls.redact(path)}: {what} must be on a local disk")
+    if not os.path.exists(path):
+        raise NotFound(f"{path}: no such file or folder")
+    return path

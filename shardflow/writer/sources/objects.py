@@ -1,0 +1,79 @@
+"""Python objects as sources: a map-style dataset, or any iterable."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.sources.base import Context, Item, Source
+
+_PROBES = 32
+
+
+def is_map_style(source: Any) -> bool:
+    iterable = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)  # torch stays unimported
+    return (
+        hasattr(source, "__getitem__")
+        and hasattr(source, "__len__")
+        and not iterable
+        and not isinstance(source, Mapping)
+    )
+
+
+class Dataset(Source):
+    heavy = True
+
+    def __init__(self, source: Any, context: Context, *, classes: list[str] | None = None) -> None:
+        self._dataset, self.count = source, len(source)
+        names = getattr(source, "classes", None) if classes is None else classes  # as torchvision's datasets have
+        self.classes = [str(name) for name in names] if isinstance(names, (list, tuple)) else None
+        self._in_memory = isinstance(source, (list, tuple))
+        if not self._in_memory:
+            self.load = source.__getitem__
+
+    def items(self) -> Iterator[Any]:
+        return iter(self._dataset if self._in_memory else range(len(self._dataset)))
+
+    def describe(self, fingerprint: Fingerprint) -> None:
+        count = len(self._dataset)
+        fingerprint.add(count)
+        for i in range(0, count, 1 if self._in_memory else max(1, count // _PROBES)):
+            fingerprint.add(self._dataset[i])
+
+
+class Stream(Source):
+    """Can be read only once, so it is recognized by its first item and checked against the rest as they pass."""
+
+    def __init__(self, source: Any, context: Context, *, classes: list[str] | None = None) -> None:
+        if isinstance(source, Mapping) or not hasattr(source, "__iter__"):
+            raise TypeError(
+                f"the source must be a path, a dataset or an iterable of samples, not a {type(source).__name__}"
+            )
+        if getattr(source, "_endless", False):
+            raise ValueError("the pipeline is endless; end it with take(n)")
+        self.classes = None if classes is None else [str(name) for name in classes]
+        self._rest, self._content = iter(source), Fingerprint()
+        self._head = list(map(_own, itertools.islice(self._rest, 1)))
+
+    def items(self) -> Iterator[Any]:
+        for item in itertools.chain(self._head, map(_own, self._rest)):
+            self._content.add(_placeless(item))
+            yield item
+
+    def describe(self, fingerprint: Fingerprint) -> None:
+        fingerprint.add(list(map(_placeless, self._head)))
+
+    def content(self) -> str:
+        return self._content.hexdigest()
+
+    def part(self, part: int, parts: int, spread: bool) -> Iterator[Item]:
+        return super().part(part, parts, spread=True)
+
+
+def _own(item: Any) -> Any:
+    """Items are read ahead, and a generator may fill one dict again and again."""
+    return dict(item) if type(item) is dict else item
+
+
+def _placeless(item: Any) -> Any:
+    return {name: value for name, value in item.items() if name != "__url__"} if type(item) is dict else item

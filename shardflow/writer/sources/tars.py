@@ -1,0 +1,118 @@
+"""Existing TARs as a source. Without an index, members that belong together are brought together."""
+
+import contextlib
+import itertools
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from shardflow.archive.grouping import RESERVED, refuse_special, split_name
+from shardflow.archive.tar import walk
+from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.reader import Reader
+from shardflow.errors import Failure, SampleError, ShardflowError
+from shardflow.limits import Limits
+from shardflow.plan.split import bounds
+from shardflow.storage import urls
+from shardflow.writer.encoding import safe_key
+from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.sources.base import Context, Item, Skip, Source
+
+
+def _load(payload: dict[str, Any] | Failure) -> dict[str, Any]:
+    if isinstance(payload, Failure):
+        raise SampleError(str(payload))
+    key = payload["__key__"]
+    return payload if safe_key(key) == key.removeprefix("./") else payload | {"__key__": safe_key(key)}
+
+
+class Tars(Source):
+    load = staticmethod(_load)
+
+    def __init__(self, source: Any, context: Context, *, missing: str = "raise") -> None:
+        limits = Limits(**{**vars(context.limits), "scan": 1})  # a scan would refuse what we are here to regroup
+        options = context.storage.options
+        self._set = ShardSet(source, missing=missing, storage_options=options, limits=limits, quiet=True)
+        self._reader, table = Reader(self._set), self._set.table
+        if any(_same(urls.split(shard.url)[0], context.dest) for shard in table.shards):
+            raise ShardflowError(f"{urls.redact(context.dest)}: the new shards need another folder than the old ones")
+        self.classes, self.count = table.classes, table.total if table.indexed else None
+
+    def items(self) -> Iterator[Any]:
+        return self._of(range(len(self._set.table.shards)))
+
+    def part(self, part: int, parts: int, spread: bool) -> Iterator[Item]:
+        """Whole shards where there are enough, so that no part reads the others' bytes."""
+        numbers = range(len(self._set.table.shards))
+        if len(numbers) < parts:
+            return super().part(part, parts, spread)
+        return enumerate(
+            self._of(numbers[part::parts] if spread else numbers[slice(*bounds(len(numbers), part, parts))])
+        )
+
+    def _of(self, numbers: range) -> Iterator[Any]:
+        for number in numbers:
+            if not self._set.table.indexed:
+                yield from self._regrouped(number)
+                continue
+            for span in self._reader.spans(number):
+                block = self._reader.read(number, *span)
+                yield from (block.failures.get(i) or block.row(i) for i in range(len(block)))
+
+    def _regrouped(self, number: int) -> Iterator[Any]:
+        """Payloads wait in a temporary file and their names in a temporary database, so memory stays flat."""
+        shard = urls.redact(self._set.table.shards[number].url)
+        with tempfile.TemporaryFile() as file, contextlib.closing(sqlite3.connect("")) as database:
+            database.execute("CREATE TABLE members (key BLOB, run, field BLOB, at, size)")
+            previous, run, at = None, 0, 0
+            with self._reader.open(number) as stream:
+                for member in walk(stream, shard, self._set.limits):
+                    if not (parts := split_name(member[0])):
+                        yield Skip(f"{shard}: {member[0]}", "a member that readers ignore")
+                        continue
+                    if member[4]:
+                        raise refuse_special(shard, member)
+                    previous, run = parts[0], run + (parts[0] != previous)
+                    row = os.fsencode(parts[0]), run, os.fsencode(parts[1]), at, len(member[3])
+                    database.execute("INSERT INTO members VALUES (?, ?, ?, ?, ?)", row)
+                    at += file.write(member[3])
+            file.flush()
+            rows = database.execute(
+                "SELECT *, min(rowid) OVER (PARTITION BY key) AS first FROM members ORDER BY first, rowid"
+            )
+            for key, members in itertools.groupby(rows, lambda row: os.fsdecode(row[0])):
+                yield from _samples(shard, key, members, file.fileno())
+
+    def describe(self, fingerprint: Fingerprint) -> None:
+        table = self._set.table
+        fingerprint.add(table.identity)
+        for shard in () if table.indexed else table.shards:
+            if urls.scheme(shard.url) == "file":
+                fingerprint.add_file(shard.url, shard.size or 0)
+            else:
+                fingerprint.add(
+                    shard.url if urls.scheme(shard.url) == "pipe" else self._set.storage.info(shard.url).version
+                )
+
+
+def _samples(shard: str, key: str, members: Iterator[Any], file: int) -> Iterator[Any]:
+    """Runs of one key join up, unless a field comes twice: then the key is shared by two samples."""
+    sample: dict[str, bytes] = {}
+    for _, rows in itertools.groupby(members, lambda row: row[1]):
+        run = [(os.fsdecode(row[2]), os.pread(file, row[4], row[3])) for row in rows]
+        fields = dict(run)
+        if len(fields) < len(run) or fields.keys() & RESERVED:
+            yield Failure(shard, key, None, "a member appears twice in a row")
+            continue
+        if fields.keys() & sample:
+            yield {"__key__": key, "__url__": shard, **sample}
+            sample = {}
+        sample |= fields
+    if sample:
+        yield {"__key__": key, "__url__": shard, **sample}
+
+
+def _same(a: str, b: str) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b) if urls.scheme(a) == "file" else a.rstrip("/") == b.rstrip("/")
