@@ -1,0 +1,390 @@
+"""Pipelines: where samples come from, and the stages that they pass through."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch.utils.data
+
+from shardflow.catalog.dataset import IndexOption, ShardSet
+from shardflow.catalog.patterns import Source
+from shardflow.limits import DEFAULT_LIMITS, Limits, one_of, parse_size, whole
+from shardflow.plan.split import Layout
+from shardflow.runtime import chain
+from shardflow.runtime.clock import Clock
+from shardflow.runtime.iterator import PipelineIterator
+from shardflow.runtime.program import Program, compile_recipe
+from shardflow.runtime.recipe import (
+    POLICIES,
+    Dataset,
+    Grouped,
+    Mix,
+    Operation,
+    Options,
+    Recipe,
+    Shards,
+    Shuffle,
+    group_layout,
+)
+from shardflow.stages.batch import Batch
+from shardflow.stages.bucket import Bucket
+from shardflow.stages.collate import Collate, Unbatch
+from shardflow.stages.decode import Decode
+from shardflow.stages.fields import KeyRange, Rename, ToTuple
+from shardflow.stages.flow import Repeat, Take
+from shardflow.stages.functions import Expand, Filter, Map, MapDict
+from shardflow.stages.pack import Pack
+from shardflow.stages.segment import name_of
+from shardflow.storage.store import RETRY_DEADLINE
+from shardflow.writer.sources.objects import is_map_style
+
+_FROM_WEBDATASET = {
+    "batched": "batch(n); partial=False is drop_last=True",
+    "unbatched": "unbatch()",
+    "listed": "batch(n, collate=list)",
+    "unlisted": "unbatch()",
+    "select": "filter(fn)",
+    "with_epoch": "sf.Loader(pipe, steps_per_epoch=N), which counts batches for each rank, not for each worker",
+    "with_length": "len(loader), which is exact; where the count depends on the data, set steps_per_epoch",
+    "map_tuple": "map_dict(field=fn) before to_tuple, or map(fn) after it",
+    "slice": "take(n), or loader.skip(n)",
+    "rsample": "filter(lambda sample, rng: rng.random() < p, rng=True)",
+    "rename_keys": "rename(new='old;other'), or map(fn) for patterns",
+    "extract_keys": "to_tuple('a;b', ...), or map(fn) for patterns",
+    "xdecode": "decode(field=fn)",
+    "compose": "map, filter or flat_map, which can be saved and resumed where a generator cannot",
+    "append": "map, filter or flat_map, which return a new pipeline",
+    "mcached": "sf.shards(..., cache_dir=...), or sf.write to store preprocessed samples",
+    "lmdb_cached": "sf.shards(..., cache_dir=...), or sf.write to store preprocessed samples",
+    "log_keys": "map(fn), with sample['__key__']",
+}
+
+
+def known_length(program: Program, layout: Layout) -> int:
+    length = chain.length(program, layout)
+    if length is None or length == math.inf:
+        why = "this pipeline is endless" if length else "this pipeline's length depends on the data"
+        why += " (its shards have no index)" if program.streamed and not length else ""
+        raise TypeError(f"{why}; sf.Loader(pipe, steps_per_epoch=N) gives it a length")
+    return int(length)
+
+
+def _function(value: Any, stage: str) -> Callable[..., Any]:
+    if not callable(value):
+        raise TypeError(f"{stage} takes a function, not {value!r}")
+    return value
+
+
+def _policy(errors: str | None) -> str | None:
+    return errors if errors is None else one_of(errors, "errors", POLICIES)
+
+
+class Pipeline(torch.utils.data.IterableDataset[Any]):
+    """A frozen description of a stream. Each stage method returns a new pipeline; `sf.Loader` runs one.
+
+    A stage's own `errors=` ("raise", "skip" or "replace") overrides the source's, and also covers exceptions in
+    your function. With `rng=True` the function gets a second argument: a NumPy generator seeded for that item.
+    Wherever a field is named, "jpg;png" means the first one present.
+    """
+
+    def __init__(self, recipe: Recipe, text: str) -> None:
+        self._recipe, self._text, self._clock = recipe, text, Clock()
+        self._trainer: Layout | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_trainer": group_layout()}
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FROM_WEBDATASET:
+            raise AttributeError(f"{name}() is webdataset's; in shardflow use {_FROM_WEBDATASET[name]}")
+        raise AttributeError(f"'Pipeline' object has no attribute {name!r}", name=name, obj=self)
+
+    def _layout(self) -> Layout:
+        return self._recipe.options.layout(self._trainer if torch.utils.data.get_worker_info() else None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return PipelineIterator(compile_recipe(self._recipe), self._layout(), self._clock)
+
+    def __len__(self) -> int:
+        """Items in this rank's pass. TypeError where that depends on the data."""
+        return known_length(compile_recipe(self._recipe), self._layout())
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _endless(self) -> bool:
+        return compile_recipe(self._recipe).endless[-1]
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names in the manifest, if it has any."""
+        source = self._recipe.source
+        return source.shards.table.classes if isinstance(source, Shards) else None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the next pass's epoch, when iterating directly or under torch's DataLoader. A Loader counts its own."""
+        self._clock.set(whole(epoch, "epoch", 0))
+
+    def _then(self, operation: Operation, text: str | None = None) -> "Pipeline":
+        return self._with((*self._recipe.operations, operation), text or repr(operation))
+
+    def _with(self, operations: tuple[Operation, ...], text: str) -> "Pipeline":
+        return Pipeline(replace(self._recipe, operations=operations), f"{self._text}.{text}")
+
+    def shuffle(self, n: int | None = None) -> "Pipeline":
+        """Shuffle anew each epoch. The first shuffle reorders the reads themselves, wherever it stands.
+
+        `n` widens the window of mixed samples to at least n. After a stage that makes new items, such as `flat_map`,
+        it is the size of a buffer.
+        """
+        return self._then(Shuffle(n if n is None else whole(n, "shuffle's size")), f"shuffle({n or ''})")
+
+    def decode(
+        self,
+        *handlers: Any,
+        only: str | Iterable[str] | None = None,
+        allow_pickle: bool = False,
+        errors: str | None = None,
+        **decoders: Any,
+    ) -> "Pipeline":
+        """Decode fields by their extension. Images become uint8 RGB tensors, CHW; unknown fields stay bytes.
+
+        `decode(jpg=...)` gives a field its own decoder: one from `sf.image`, a function of the bytes, an extension to
+        decode it as, or None to leave it. `only` limits the rest. Positional arguments are dicts of such decoders,
+        or webdataset's handlers and image specs. After `batch` or `bucket`, it decodes the samples of each batch.
+        """
+        stage = Decode.build(handlers, decoders, only, allow_pickle, _policy(errors))
+        last = self._recipe.operations[-1] if self._recipe.operations else None
+        if not isinstance(last, Grouped):
+            return self._then(stage)
+        hoisted = (stage, last) if isinstance(last.step, Batch) else (last._replace(before=(*last.before, stage)),)
+        return self._with((*self._recipe.operations[:-1], *hoisted), repr(stage))
+
+    def map(self, fn: Callable[..., Any], *, rng: bool = False, errors: str | None = None) -> "Pipeline":
+        """Replace each item by `fn(item)`."""
+        return self._then(Map(_function(fn, "map"), _policy(errors), rng))
+
+    def map_dict(
+        self, functions: Mapping[str, Any] | None = None, /, *, errors: str | None = None, **named: Any
+    ) -> "Pipeline":
+        """Replace each named field by its function of it: `map_dict(txt=tokenize)`."""
+        every = {field: _function(fn, "map_dict") for field, fn in {**(functions or {}), **named}.items()}
+        return self._then(MapDict(every, _policy(errors)))
+
+    def filter(self, fn: Callable[..., Any], *, rng: bool = False, errors: str | None = None) -> "Pipeline":
+        """Keep the items for which `fn(item)` is true. The count then depends on the data."""
+        return self._then(Filter(_function(fn, "filter"), _policy(errors), rng))
+
+    def flat_map(self, fn: Callable[..., Iterable[Any]], *, rng: bool = False, errors: str | None = None) -> "Pipeline":
+        """Replace each item by all those of `fn(item)`, a list or generator. The count then depends on the data."""
+        return self._then(Expand(_function(fn, "flat_map"), _policy(errors), rng))
+
+    def rename(
+        self, names: Mapping[str, str] | None = None, /, *, keep: bool = True, errors: str | None = None, **named: str
+    ) -> "Pipeline":
+        """Give fields new names: `rename(image="jpg;png")`. With `keep=False`, the others are left out."""
+        every = {**(names or {}), **named}
+        if not all(isinstance(old, str) for old in every.values()):
+            raise TypeError(f'rename takes new="old" pairs of field names, not {every}')
+        return self._then(Rename(every, keep, _policy(errors)))
+
+    def to_tuple(self, *fields: str, errors: str | None = None) -> "Pipeline":
+        """Replace each sample by a tuple of these fields. One string may name several, with spaces between."""
+        if not fields or not all(isinstance(field, str) and field.strip() for field in fields):
+            raise TypeError(f"to_tuple takes field names, not {fields}")
+        return self._then(ToTuple(tuple(fields[0].split()) if len(fields) == 1 else fields, _policy(errors)))
+
+    def batch(self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None) -> "Pipeline":
+        """Collate n items at a time, as torch does, except that tuples stay tuples and decoded JSON stays a list."""
+        step = Batch(whole(n, "the batch size"), one_of(drop_last, "drop_last", (False, True)))
+        text = f"batch({n}{', drop_last=True' * drop_last}{f', collate={name_of(collate)}' if collate else ''})"
+        return self._then(Grouped(step, Collate(collate and _function(collate, "collate"))), text)
+
+    def unbatch(self) -> "Pipeline":
+        """Take each batch apart into its items."""
+        return self._then(Unbatch())
+
+    def take(self, n: int) -> "Pipeline":
+        """The first n items of each rank's pass."""
+        return self._then(Take(whole(n, "take's count")), f"take({n})")
+
+    def repeat(self, times: int | None = None) -> "Pipeline":
+        """Run through that many epochs in one pass, or for ever."""
+        return self._then(Repeat(times if times is None else whole(times, "times")), f"repeat({times or ''})")
+
+    def split(self, *shares: float, salt: str = "") -> tuple["Pipeline", ...]:
+        """Divide samples by a hash of their key: `train, val = pipe.split(0.99, 0.01)`.
+
+        A key stays in its part whatever the seed, the sharding or the other data. Each part reads all shards, and
+        its count depends on the data, so put this before `decode`.
+        """
+        if len(shares) < 2 or min(shares) <= 0 or not math.isclose(sum(shares), 1):
+            raise ValueError(f"split takes two or more positive shares that add up to 1, not {shares}")
+        edges = [0.0, *itertools.accumulate(shares[:-1]), 1.0]
+        return tuple(self._then(KeyRange(low, high, salt)) for low, high in itertools.pairwise(edges))
+
+    def pack(
+        self,
+        length: int,
+        field: str | None = None,
+        eos: int | None = None,
+        overflow: str = "split",
+        *,
+        buffer: int | None = None,
+        pad: int = 0,
+    ) -> "Pipeline":
+        """Pack token sequences into dicts of three int64 rows: `field`, "position_ids" and "segment_ids".
+
+        `eos` is appended to each document. "split" concatenates them and cuts anywhere. "fit" fills each row with
+        whole documents out of the next `buffer` (256), and cuts only those longer than a row. Padding has the token
+        `pad` and segment 0. Without `field`, items are sequences or have only one field.
+        """
+        fit = one_of(overflow, "overflow", ("split", "fit")) == "fit"
+        if buffer is not None and not fit:
+            raise ValueError('buffer applies only with overflow="fit"')
+        eos = eos if eos is None else whole(eos, "eos", -(2**63))
+        step = Pack(
+            whole(length, "length"),
+            field,
+            eos,
+            fit,
+            whole(256 if buffer is None else buffer, "buffer"),
+            whole(pad, "pad", -(2**63)),
+        )
+        return self._then(step, step.signature())
+
+    def bucket(
+        self,
+        cost: Callable[[Any], float] | None = None,
+        budget: float | None = None,
+        *,
+        key: Callable[[Any], Any] | None = None,
+        size: int | None = None,
+        buffer: int = 4096,
+        drop_last: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> "Pipeline":
+        """Batch items that are alike: of similar `cost(item)`, or with equal `key(item)`, or both.
+
+        A batch is full at `size` items, or when its count times its largest cost would pass `budget`. Once `buffer`
+        items wait, the fullest bucket goes early. `cost` and `key` run in the training process, so keep them cheap,
+        and put `decode` after this stage.
+        """
+        if not (cost or key) or (budget is None and size is None) or not (budget is None or (cost and budget > 0)):
+            raise ValueError("bucket needs cost= or key=, and size= or (with cost) a positive budget=")
+        functions = [function and _function(function, "bucket") for function in (cost, key, collate)]
+        step = Bucket(
+            functions[0],
+            functions[1],
+            budget,
+            size if size is None else whole(size, "size"),
+            whole(buffer, "buffer"),
+            drop_last,
+        )
+        return self._then(Grouped(step, Collate(functions[2])), f"bucket({name_of(cost or key)})")
+
+
+def shards(
+    source: Source,
+    *,
+    seed: int = 0,
+    index: IndexOption = "auto",
+    rank: int | None = None,
+    world_size: int | None = None,
+    uneven: str = "pad",
+    errors: str = "raise",
+    max_errors: int | float = 0.05,
+    fields: str | Iterable[str] | None = None,
+    missing: str = "raise",
+    verify: bool = True,
+    block_size: int | str = "4MiB",
+    window_size: int | str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    retry_deadline: float = RETRY_DEADLINE,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Pipeline:
+    """This rank's samples from WebDataset shards: dicts of "__key__", "__url__" and one `bytes` for each field.
+
+    source: a folder, manifest, file, brace pattern, glob, "a::b", `pipe:` command, or a list of these.
+    index: "auto", True to insist on one, False to stream, or the URL of one kept elsewhere.
+    rank, world_size: by default torch.distributed's, and then RANK and WORLD_SIZE.
+    uneven: how ranks get equal steps: "pad", "drop", "mask" (yields `(batch, valid)`), or "keep" to give that up.
+    errors: "raise", "skip" or "replace" bad samples, up to `max_errors`: a count, or a share of those read.
+    fields: keep only these.
+    missing: "skip" goes on without shards that do not exist.
+    verify: check each sample's checksum.
+    block_size, window_size: bytes in one read, and bytes shuffled together (256 MiB). They decide the order.
+    storage_options: passed to the fsspec file system.
+    retry_deadline: seconds for which a read is retried without progress.
+    cache_dir, cache_size: a disk cache (32 GiB) that the node's ranks share.
+    """
+    options = Options(seed, rank, world_size, uneven, errors, max_errors)
+    sizes = (
+        parse_size(block_size, "block_size"),
+        None if window_size is None else parse_size(window_size, "window_size"),
+    )
+    found = ShardSet(
+        source,
+        index=index,
+        fields=fields,
+        missing=missing,
+        verify=verify,
+        storage_options=storage_options,
+        retry_deadline=retry_deadline,
+        cache_dir=cache_dir,
+        cache_size=cache_size,
+        limits=limits,
+    )
+    return Pipeline(Recipe(Shards(found, *sizes), options), f"shards({found.name!r})")
+
+
+def from_dataset(
+    dataset: Any,
+    *,
+    seed: int = 0,
+    rank: int | None = None,
+    world_size: int | None = None,
+    uneven: str = "pad",
+    errors: str = "raise",
+    max_errors: int | float = 0.05,
+) -> Pipeline:
+    """This rank's items of any object with `__len__` and `__getitem__`. `errors` covers what `__getitem__` raises."""
+    if not is_map_style(dataset) or isinstance(dataset, (str, bytes)):
+        raise TypeError(f"from_dataset needs an object with __len__ and __getitem__, not a {type(dataset).__name__}")
+    recipe = Recipe(Dataset(dataset, len(dataset)), Options(seed, rank, world_size, uneven, errors, max_errors))
+    return Pipeline(recipe, f"from_dataset({type(dataset).__name__})")
+
+
+def mix(sources: Mapping[str, Pipeline], weights: Mapping[str, float] | None = None, seed: int = 0) -> Pipeline:
+    """An endless blend. Each item comes from a source drawn by weight (equal by default), and each source repeats.
+
+    States are kept by name, so at a restart weights may change and sources may be added.
+    """
+    if (
+        not isinstance(sources, Mapping)
+        or not sources
+        or not all(isinstance(k, str) and isinstance(p, Pipeline) for k, p in sources.items())
+    ):
+        raise TypeError("mix takes a dict from names to pipelines")
+    weights = dict.fromkeys(sources, 1.0) if weights is None else weights
+    if not isinstance(weights, Mapping) or weights.keys() != sources.keys():
+        raise ValueError(f"weights must be a dict with exactly the sources' names: {', '.join(sources)}")
+    if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
+        raise ValueError(f"weights must be finite, not negative and not all 0: {dict(weights)}")
+    every = [pipe._recipe.options for pipe in sources.values()]
+    if len({(options.rank or 0, options.world_size, options.uneven == "mask") for options in every}) > 1:
+        raise ValueError('the sources of a mix must have the same rank and world_size, and all or none uneven="mask"')
+    agreed = every[0].errors if len({options.errors for options in every}) == 1 else "raise"
+    recipes = {name: pipe._recipe for name, pipe in sources.items()}
+    blend = Mix(recipes, {name: float(weight) for name, weight in weights.items()})
+    text = ", ".join(f"{name!r}: {pipe!r}" for name, pipe in sources.items())
+    return Pipeline(Recipe(blend, replace(every[0], seed=seed, errors=agreed)), f"mix({{{text}}})")

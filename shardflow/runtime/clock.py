@@ -1,0 +1,101 @@
+"""The epoch of a pipeline that is iterated directly, or by torch's DataLoader.
+
+DataLoader workers hold copies of the pipeline and tell the trainer nothing, so the count is kept in a small
+temporary file that all of them reach under fork, spawn and forkserver alike.
+"""
+
+import contextlib
+import fcntl
+import json
+import multiprocessing
+import multiprocessing.util
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch.utils.data
+
+_REMEMBERED = 8
+
+
+class Ticket(NamedTuple):
+    """A worker's membership of one pass."""
+
+    epoch: int
+    token: str
+    serial: int
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._name = os.urandom(8).hex()
+        self._owners: set[int] = set()
+        self._path()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._path()  # a rank that was forked claims its file here, before its workers start
+        return {"_name": self._name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._name, self._owners = state["_name"], set()
+        if not getattr(multiprocessing.current_process(), "_inheriting", False):  # else we may be a worker starting up
+            self._path()
+
+    def _path(self) -> str:
+        """One file for each trainer process, since ranks may have got the pipeline from a common parent."""
+        parent = multiprocessing.parent_process() if torch.utils.data.get_worker_info() else None
+        trainer = parent.pid if parent and parent.pid else os.getpid()
+        path = os.path.join(tempfile.gettempdir(), f"shardflow-epoch-{self._name}-{trainer}")
+        if trainer == os.getpid() and trainer not in self._owners:
+            self._owners.add(trainer)
+            multiprocessing.util.Finalize(self, _remove, (path,), exitpriority=0)
+        return path
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[dict[str, Any]]:
+        with open(os.open(self._path(), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                record = json.loads(file.read() or '{"next": 0, "serial": 0, "passes": {}}')
+                yield record
+                file.seek(0)
+                json.dump(record, file)
+                file.truncate()
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a fork in another thread would otherwise keep the lock
+
+    def set(self, epoch: int) -> None:
+        with self._open() as record:
+            record.update(next=epoch, passes={})
+
+    def join(self, token: str, worker: int) -> Ticket:
+        """Workers of one pass share a token. A worker that has joined already is starting the next pass."""
+        with self._open() as record:
+            current = record["passes"].pop(token, None)
+            if not current or worker in current["joined"]:
+                record["serial"] += 1
+                current = {"epoch": record["next"], "serial": record["serial"], "joined": [], "ended": {}}
+            current["joined"].append(worker)
+            record["passes"] = dict(list(record["passes"].items())[-_REMEMBERED:]) | {token: current}
+            return Ticket(current["epoch"], token, current["serial"])
+
+    def count(self, ticket: Ticket, epoch: int) -> None:
+        """The pass is more than a peek, so the next one gets a new epoch."""
+        with self._open() as record:
+            if record["passes"].get(ticket.token, {}).get("serial") == ticket.serial:
+                record["next"] = epoch + 1
+
+    def end(self, ticket: Ticket, worker: int, empty: bool) -> list[bool]:
+        """For each worker that has ended, whether it had nothing."""
+        with self._open() as record:
+            current = record["passes"].get(ticket.token, {})
+            if current.get("serial") != ticket.serial:
+                return []
+            current["ended"][str(worker)] = empty
+            return list(current["ended"].values())

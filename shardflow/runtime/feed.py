@@ -1,0 +1,171 @@
+"""A chain's outputs, pass after pass, made in line or by a thread that keeps a queue filled."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardflow.errors import Cancelled, Failure, ShardflowError
+from shardflow.runtime.chain import States, open_chain
+from shardflow.runtime.device import Handoff
+from shardflow.runtime.failures import Budget
+from shardflow.runtime.program import Program
+from shardflow.runtime.runner import Runner
+from shardflow.stages import columns
+from shardflow.stages.addresses import Address, cleared, validity
+from shardflow.stages.node import CHUNK, State
+
+
+@dataclass(slots=True)
+class Output:
+    """Items for the loop. One with no items says that the pass has ended."""
+
+    items: list[Any]
+    addresses: list[Address]
+    failures: list[Failure]
+    nodes: States = None
+    last: bool = False  # the pass is known to end with these items, so no empty Output follows
+    size: int = 0
+    receipt: Any = None
+
+    def nodes_after(self, count: int) -> list[State]:
+        """The chain's state once `count` of the items have been handed out."""
+        assert self.nodes
+        return [*self.nodes[:-1], {"held": self.addresses[count:]}]
+
+
+def outputs(
+    program: Program, runner: Runner, handoff: Handoff, epoch: int, states: States, skip: int = 0, padding: bool = False
+) -> Generator[Output, None, None]:
+    """Goes on into the following epochs. With `padding`, goes round the same one, with every item marked as padding."""
+    while True:
+        runner.budget = Budget(runner.meter.counts)
+        with contextlib.closing(open_chain(program, runner, epoch, states)) as chain:
+            if skip:
+                chain.skip(skip)
+            last = False
+            while not last and (chunk := chain.pull(CHUNK)):
+                items, size, last = columns.rows(chunk.items), columns.weigh(chunk.items), chain.left() == 0
+                if program.options.uneven == "mask":
+                    masks = map(validity, chunk.addresses)
+                    items = [(item, _mask(cleared(valid) if padding else valid)) for item, valid in zip(items, masks)]
+                items, receipt = handoff.send(items)
+                failures, runner.budget.pending = runner.budget.pending, []
+                yield Output(
+                    items, chunk.addresses, failures, chain.state() if runner.snapshots else None, last, size, receipt
+                )
+                del items, chunk, receipt  # the loop may let go of them long before the next are made
+            if not last:
+                yield Output([], [], runner.budget.pending)
+        epoch, states, skip = epoch + (not padding), None, 0
+
+
+def _mask(valid: Any) -> torch.Tensor:
+    if type(valid) is list and type(valid[0]) is list and len(set(map(len, valid))) > 1:  # ragged batches of batches
+        return torch.cat([_mask(member).flatten() for member in valid])
+    return torch.tensor(valid)
+
+
+class Feed:
+    """In line: each output is made when it is asked for."""
+
+    def __init__(self, source: Generator[Output, None, None], runner: Runner) -> None:
+        self._source, self._runner, self._pid = source, runner, os.getpid()
+
+    def next(self) -> Output:
+        return next(self._source)
+
+    def ready(self) -> int:
+        """How many more items of this pass are known to be there."""
+        return 0
+
+    def stop(self) -> None:
+        self._runner.stop.set()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # a forked child has the objects, but not their threads
+            self._close()
+
+    def _close(self) -> None:
+        self.stop()
+        with contextlib.suppress(ValueError):  # it is running: in another thread, or under a garbage collection
+            self._source.close()
+        self._runner.close()
+
+
+class ThreadedFeed(Feed):
+    def __init__(
+        self, source: Generator[Output, None, None], runner: Runner, depth: int, timeout: float | None
+    ) -> None:
+        super().__init__(source, runner)
+        self._depth, self._timeout = depth, timeout
+        self._queue: deque[Output | BaseException] = deque()
+        self._held = 0
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._produce, name="shardflow-feed", daemon=True)
+        self._thread.start()
+
+    def _has_room(self) -> bool:
+        full = len(self._queue) >= self._depth or self._held >= self._runner.queue_bytes
+        return not full or not self._queue or self._runner.stop.is_set()
+
+    def _produce(self) -> None:
+        try:
+            with contextlib.closing(self._source):
+                for output in self._source:
+                    with self._changed:
+                        self._queue.append(output)
+                        self._held += output.size
+                        del output
+                        self._runner.meter.hold("queue", self._held)
+                        self._changed.notify_all()
+                        self._changed.wait_for(self._has_room)
+                    if self._runner.stop.is_set():
+                        return
+        except BaseException as error:
+            with self._changed:
+                self._queue.append(error)
+                self._changed.notify_all()
+
+    def next(self) -> Output:
+        counts = self._runner.meter.counts
+        with self._changed:
+            counts["queued"] += len(self._queue)
+            counts["queue_slots"] += self._depth
+            started = time.monotonic()
+            while not self._changed.wait_for(lambda: self._queue, 0.1):
+                if self._runner.stop.is_set() or os.getpid() != self._pid:
+                    raise ShardflowError("the loader was closed, or is being used in a forked process")
+                if self._timeout and time.monotonic() - started > self._timeout:
+                    raise ShardflowError(
+                        f"no batch came for {self._timeout:g} s: the loader is stuck {self._runner.doing()}"
+                    )
+            if isinstance(output := self._queue.popleft(), BaseException):
+                raise ShardflowError("the loader was closed") if isinstance(output, Cancelled) else output
+            self._held -= output.size
+            self._changed.notify_all()
+            return output
+
+    def ready(self) -> int:
+        count = 0
+        with self._changed:
+            for output in self._queue:
+                if isinstance(output, BaseException) or not output.items:
+                    break
+                count += len(output.items)
+        return count
+
+    def _close(self) -> None:
+        self.stop()
+        with self._changed:
+            self._changed.notify_all()
+        if self._thread is not threading.current_thread():
+            self._thread.join(3)
+        self._runner.close()
+        self._queue.clear()

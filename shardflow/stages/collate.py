@@ -1,0 +1,223 @@
+"""Samples to a batch, and a batch back to samples."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardflow.errors import ShardflowError
+from shardflow.stages import columns
+from shardflow.stages.columns import UNMARK, Column, Objects, Records, Stack
+from shardflow.stages.functions import Children
+from shardflow.stages.segment import Context, Removed, Stage, name_of
+
+
+class _Transposed(list[Any]):
+    """The batch of a field that is a list, marked so that `unbatch` does not take it for a list of samples."""
+
+
+class _Mismatch(Exception):
+    def __init__(self, path: str, other: int, what: str) -> None:
+        self.path, self.other, self.what = path, other, what
+
+
+def _require_alike(forms: list[Any], path: str, what: str) -> None:
+    if forms.count(forms[0]) < len(forms):
+        other = next(i for i, form in enumerate(forms) if form != forms[0])
+        raise _Mismatch(path, other, f"{what} {forms[0]} and {forms[other]}")
+
+
+def _tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+    return torch.as_tensor(value)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
+
+
+@dataclass
+class _Collator:
+    reversible: bool = False  # keep the marks that a later unbatch and batch need
+
+    def collate(self, column: Column, path: str = "") -> Any:
+        column = columns.compact(column)
+        if isinstance(column, Stack):  # a slice of a larger chunk is copied, or it would keep all of it alive
+            whole = column.array.base is None or getattr(column.array.base, "nbytes", 0) == column.array.nbytes
+            return torch.from_numpy(column.array if whole else column.array.copy())
+        if isinstance(column, Records):
+            return self.records(column, path)
+        if type(column) is Objects:
+            return columns.rows(column) if self.reversible else list(column)
+        kinds = set(map(type, column))
+        if kinds & UNMARK.keys() or type(None) in kinds:
+            return column if self.reversible else columns.recast(column, UNMARK)
+        return self.values(column, kinds, path)
+
+    def records(self, records: Records, path: str) -> Any:
+        parts = [
+            self.collate(part, f"{path}[{name!r}]")
+            for name, part in zip(records.names or range(2**31), records.columns)
+        ]
+        return tuple(parts) if records.names is None else dict(zip(records.names, parts))
+
+    def values(self, values: list[Any], kinds: set[type], path: str) -> Any:
+        first = values[0]
+        if isinstance(first, (str, bytes)):
+            return values
+        if all(issubclass(kind, (numbers.Number, np.bool_)) for kind in kinds):
+            return torch.from_numpy(np.array(values, np.int64 if kinds == {int} else None))
+        if all(map(_is_array, values)):
+            _require_alike([tuple(value.shape) for value in values], path, "shapes")
+            return torch.stack(list(map(_tensor, values)))
+        if all(issubclass(kind, Mapping) for kind in kinds):
+            _require_alike([sorted(value, key=str) for value in values], path, "fields")
+            return (
+                self.records(Records(tuple(first), [[value[name] for value in values] for name in first]), path)
+                if first
+                else {}
+            )
+        if all(issubclass(kind, (list, tuple)) for kind in kinds):
+            _require_alike(list(map(len, values)), path, "lengths")
+            parts = [self.collate(list(part), f"{path}[{i}]") for i, part in enumerate(zip(*values))]
+            if isinstance(first, tuple):
+                return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+            return _Transposed(parts) if self.reversible else parts
+        if _is_array(first) or isinstance(first, (numbers.Number, Mapping, list, tuple)):
+            _require_alike([type(value).__name__ for value in values], path, "types")
+        return values  # objects that have no tensor form, such as Pillow images
+
+
+class _Padder(_Collator):
+    """Pads sequences, which are arrays, or lists of numbers."""
+
+    value: float = 0
+    dim: int = -1
+
+    def collate(self, column: Column, path: str = "") -> Any:
+        column = columns.as_records(column)
+        if isinstance(column, Records):
+            return self.records(column, path)
+        values = [] if type(column) is Objects else columns.rows(column)
+        if values and all(type(v) is list and all(isinstance(n, numbers.Number) for n in v[:1]) for v in values):
+            values = [np.array(value, None if value else np.int64) for value in values]
+        if not values or not all(_is_array(value) and value.ndim for value in values):
+            return super().collate(column, path)
+        arrays = [value.numpy(force=True) if isinstance(value, torch.Tensor) else value for value in values]
+        axis = self.dim % arrays[0].ndim
+        _require_alike([(*a.shape[:axis], "any", *a.shape[axis + 1 :]) for a in arrays], path, "shapes")
+        lengths = [array.shape[axis] for array in arrays]
+        shape = (len(arrays), *arrays[0].shape[:axis], max(lengths), *arrays[0].shape[axis + 1 :])
+        dtype = np.result_type(*{array.dtype for array in arrays})
+        if dtype.kind in "ub" and self.value < 0:
+            dtype = np.dtype(np.int64)
+        padded = np.full(shape, self.value, dtype)
+        for row, array, length in zip(padded, arrays, lengths):
+            row[(slice(None),) * axis + (slice(length),)] = array
+        return torch.from_numpy(padded), torch.tensor(lengths)
+
+
+@dataclass(frozen=True)
+class pad_collate:
+    """A collate for sequences of different lengths: `batch(32, collate=sf.pad_collate())`.
+
+    Each array, tensor or list of numbers becomes a pair: the batch, padded with `value` along `dim`, and the lengths.
+    Everything else is collated as usual.
+    """
+
+    value: float = 0
+    dim: int = -1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, numbers.Number):
+            raise TypeError("pad_collate makes a collate, so call it: collate=sf.pad_collate()")
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        return _collate(self, list(samples), [f"number {i}" for i in range(len(samples))], False)
+
+
+def _collate(padding: pad_collate | None, items: Column, keys: list[str], reversible: bool) -> Any:
+    collator = _Collator(reversible)
+    if padding:
+        collator = _Padder()
+        collator.value, collator.dim = padding.value, padding.dim
+    try:
+        return collator.collate(items)
+    except _Mismatch as mismatch:
+        raise ShardflowError(
+            f'samples "{keys[0]}" and "{keys[mismatch.other]}" cannot share a batch: they have {mismatch.what}'
+            f"{' at sample' + mismatch.path if mismatch.path else ''}. Make them alike first (sf.image's crops, "
+            "to_tuple, rename), or pass batch a collate such as sf.pad_collate() or list"
+        ) from None
+
+
+@dataclass(repr=False, eq=False)
+class Collate(Stage):
+    """Turns the whole chunk into one item."""
+
+    function: Callable[[list[Any]], Any] | None
+    reversible: bool = False
+
+    def __post_init__(self) -> None:
+        self.user = self.heavy = not (self.function in (None, list) or isinstance(self.function, pad_collate))
+
+    def __repr__(self) -> str:
+        return f"collate({name_of(self.function)})" if self.function else "collate"
+
+    @property
+    def built_in(self) -> bool:
+        return not self.user and self.function is not list
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        if self.function and not self.built_in:
+            return self.call_each(self.function, replace(context, seeds=context.seeds[:1]), [columns.rows(items)])
+        assert self.function is None or isinstance(self.function, pad_collate)
+        return [_collate(self.function, items, context.keys, self.reversible)], {}
+
+
+def _samples(batch: Any) -> list[Any] | None:
+    """None for a value that the whole batch shares."""
+    if isinstance(batch, (Mapping, tuple, _Transposed)) and type(batch) not in UNMARK:
+        values = list(batch.values() if isinstance(batch, Mapping) else batch)
+        parts = list(map(_samples, values))
+        lengths = {len(part) for part in parts if part is not None}
+        if len(lengths) > 1:
+            raise ValueError(f"the parts of the batch have different lengths: {sorted(lengths)}")
+        if not lengths:
+            return None
+        filled = zip(*([value] * max(lengths) if part is None else part for value, part in zip(values, parts)))
+        if isinstance(batch, Mapping):
+            return [dict(zip(batch, sample)) for sample in filled]
+        return list(map(list if isinstance(batch, list) else getattr(batch, "_make", tuple), filled))
+    if isinstance(batch, (torch.Tensor, np.ndarray)) and batch.ndim:
+        return [row.clone() if isinstance(row, torch.Tensor) else row.copy() for row in batch]
+    return list(batch) if isinstance(batch, list) else None
+
+
+class Unbatch(Stage):
+    def __repr__(self) -> str:
+        return "unbatch()"
+
+    def _children(self, batch: Any) -> Children:
+        if (samples := _samples(batch)) is None:
+            raise TypeError(f"unbatch needs batches, but this {type(batch).__name__} holds no list, array or tensor")
+        return Children(samples)
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        return self.call_each(self._children, replace(context, seed_globals=False), columns.rows(items))
+
+
+@dataclass(repr=False, eq=False)
+class Tensorize(Stage):
+    """What `batch` followed at once by `unbatch` does to each sample. In this form the count stays fixed."""
+
+    def __repr__(self) -> str:
+        return "batch().unbatch()"
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        batches = (_collate(None, [item], [key], True) for item, key in zip(columns.rows(items), context.keys))
+        return [(_samples(batch) or [batch])[0] for batch in batches], {}

@@ -1,0 +1,107 @@
+"""Stages that call the user's functions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardflow.plan import hashing
+from shardflow.stages import columns
+from shardflow.stages.columns import Column
+from shardflow.stages.segment import Context, Removed, Stage, all_bad, by_layout, find_field, missing_field, name_of
+
+
+def _generator(seed: int) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(seed))
+
+
+@dataclass(repr=False, eq=False)
+class _Function(Stage):
+    function: Callable[..., Any]
+    errors: str | None = None
+    rng: bool = False
+    user = heavy = True
+    label = ""
+
+    def __repr__(self) -> str:
+        return f"{self.label}({name_of(self.function)})"
+
+    def _call(self, function: Callable[..., Any], items: Column, context: Context) -> tuple[list[Any], Removed]:
+        generators = [map(_generator, context.seeds.tolist())] if self.rng else []
+        return self.call_each(function, context, columns.rows(items), *generators)
+
+
+class Map(_Function):
+    label = "map"
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        results, removed = self._call(self.function, items, context)
+        for i, result in enumerate(results):
+            if result is None and i not in removed:
+                raise TypeError(f'{self!r} returned None for sample "{context.keys[i]}"; to drop samples, use filter')
+        return results, removed
+
+
+class Filter(_Function):
+    label, filters = "filter", True
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        verdicts, removed = self._call(lambda *arguments: bool(self.function(*arguments)), items, context)
+        return items, {i: None for i, verdict in enumerate(verdicts) if not verdict} | removed
+
+
+class Children:
+    """One item's outputs, which the next node lays out. Not a list, so that nothing takes it for a column."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self.values, self._size = values, columns.weigh(values)
+
+    def __sizeof__(self) -> int:
+        return self._size
+
+
+class Expand(_Function):
+    label = "flat_map"
+
+    def _children(self, *arguments: Any) -> Children:
+        result = self.function(*arguments)
+        if result is None or isinstance(result, (str, bytes, Mapping)):
+            raise TypeError(f"flat_map needs a list or a generator of items, not a {type(result).__name__}")
+        return Children(list(result))
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        return self._call(self._children, items, context)
+
+
+class Fetch(_Function):
+    """The first stage of `from_dataset`. Its function is the dataset's `__getitem__`."""
+
+    def __repr__(self) -> str:
+        return "the dataset's __getitem__"
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        return self._call(self.function, items, context)
+
+
+@dataclass(repr=False, eq=False)
+class MapDict(Stage):
+    functions: dict[str, Callable[[Any], Any]]
+    errors: str | None = None
+    user = heavy = True
+
+    def __repr__(self) -> str:
+        return f"map_dict({', '.join(f'{field}={name_of(function)}' for field, function in self.functions.items())})"
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        return by_layout(self, items, context, self._apply)
+
+    def _apply(self, fields: dict[Any, Column], context: Context) -> tuple[Column, Removed]:
+        removed: Removed = {}
+        for spec, function in self.functions.items():
+            if (name := find_field(spec, fields)) is None:
+                return all_bad(context, missing_field(spec, fields))
+            fields[name], failed = self.call_each(function, context, columns.rows(fields[name]), field=name)
+            removed = failed | removed
+            context = replace(context, seeds=hashing.keys(1, context.seeds))
+        return columns.dicts(fields), removed

@@ -1,0 +1,176 @@
+"""Stages that treat each item by itself, and running a fused row of them over a chunk."""
+
+import random
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardflow.archive.grouping import DOT_RULE
+from shardflow.errors import ShardflowError, StorageError, annotate
+from shardflow.limits import Limits
+from shardflow.plan import hashing
+from shardflow.pools.threads import Report
+from shardflow.stages import columns
+from shardflow.stages.columns import Column
+
+
+class Bad(NamedTuple):
+    field: str | None
+    cause: str
+
+
+Removed = dict[int, Bad | None]  # by position; None where an item is merely filtered out
+
+
+@dataclass
+class Context:
+    """What a stage is given besides the items."""
+
+    seeds: np.ndarray  # one for each item, and different for each stage
+    keys: list[str]
+    limits: Limits
+    seed_globals: bool
+
+    def select(self, chosen: list[int]) -> "Context":
+        return replace(self, seeds=self.seeds[chosen], keys=[self.keys[i] for i in chosen])
+
+
+class Stage:
+    user = False  # it runs the user's code
+    heavy = False  # it is worth sending to a pool
+    filters = False  # it only drops items
+    errors: str | None = None  # its own policy, which also covers the user's exceptions
+
+    def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        """One output for each input, with anything at all in the places that are to be removed."""
+        raise NotImplementedError
+
+    def call_each(
+        self, function: Callable[..., Any], context: Context, *arguments: Iterable[Any], field: str | None = None
+    ) -> tuple[list[Any], Removed]:
+        """Run the user's function once for each item."""
+        results: list[Any] = []
+        removed: Removed = {}
+        if context.seed_globals:
+            function, arguments = _seeded(function), (context.seeds.tolist(), *arguments)
+        for call in zip(*arguments):
+            try:
+                results.append(function(*call))
+            except Exception as error:
+                if self.errors in (None, "raise") or isinstance(error, StorageError):
+                    blame(error, repr(self), context.keys[len(results)], field)
+                    raise
+                removed[len(results)] = Bad(field, f"{self!r} raised {type(error).__name__}: {error}")
+                results.append(None)
+        return results, removed
+
+
+def blame(error: Exception, stage: str, key: str, field: str | None = None) -> None:
+    where = f'in {stage}, for sample "{key}"' + (f', field "{field}"' if field else "")
+    if isinstance(error, StopIteration):  # it would pass for the end of the data
+        raise ShardflowError(f"StopIteration was raised {where}") from error
+    annotate(error, where)
+
+
+def _seeded(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(seed: int, *arguments: Any) -> Any:
+        random.seed(seed)
+        np.random.seed(seed >> 32)
+        torch.default_generator.manual_seed(seed)
+        return function(*arguments)
+
+    return call
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", None) or type(function).__name__
+
+
+def find_field(spec: str, present: Any) -> str | None:
+    """The first of "jpg;png" that is present."""
+    return next((name for name in spec.split(";") if name in present), None)
+
+
+def missing_field(spec: str, present: Iterable[Any]) -> Bad:
+    seen = [str(name) for name in present if name not in ("__key__", "__url__")]
+    rule = f" ({DOT_RULE})" if any("." in name for name in seen) else ""
+    return Bad(spec, f"there is no such field; the sample has {', '.join(seen) or 'none'}{rule}")
+
+
+def by_layout(
+    stage: Stage, items: Column, context: Context, apply: Callable[[dict[Any, Column], Context], tuple[Column, Removed]]
+) -> tuple[Column, Removed]:
+    """Run a stage that works on whole fields, once for each set of fields that the samples have."""
+    items = columns.as_records(items)
+    if isinstance(items, columns.Records) and items.names is not None:
+        return apply(items.by_name(), context)
+    samples = columns.rows(items)
+    layouts: dict[tuple[Any, ...], list[int]] = {}
+    for i, sample in enumerate(samples):
+        if not hasattr(sample, "keys"):
+            raise TypeError(f"{stage!r} needs dicts, but the stages before it give a {type(sample).__name__}")
+        layouts.setdefault(tuple(sample.keys()), []).append(i)
+    results: list[Any] = [None] * len(samples)
+    removed: Removed = {}
+    for names, chosen in layouts.items():
+        outputs, bad = apply({name: [samples[i][name] for i in chosen] for name in names}, context.select(chosen))
+        removed |= {chosen[i]: reason for i, reason in bad.items()}
+        for i, output in zip(chosen, columns.rows(outputs)):
+            results[i] = output
+    return results, removed
+
+
+def all_bad(context: Context, reason: Bad) -> tuple[Column, Removed]:
+    return [None] * len(context.seeds), dict.fromkeys(range(len(context.seeds)), reason)
+
+
+class Work(NamedTuple):
+    items: Column
+    seeds: np.ndarray
+    keys: list[str]
+    filters: bool
+
+
+@dataclass
+class Outcome:
+    items: Column
+    kept: list[int] | None = None  # None if all were
+    bad: dict[int, tuple[int, Bad]] = field(default_factory=dict)  # position -> stage and reason
+    timings: list[tuple[int, float]] = field(default_factory=list)  # items in and seconds, for each stage
+    size: int = 0
+
+
+@dataclass
+class Segment:
+    """Consecutive stages, which a worker runs in one go."""
+
+    stages: list[Stage]
+    salts: list[int]
+    limits: Limits
+    collates: bool = False  # its first stage turns the whole chunk into one batch
+
+    def run(self, work: Work, report: Report, seed_globals: bool) -> Outcome:
+        outcome, seeds, keys = Outcome(work.items), work.seeds, work.keys
+        for number, (stage, salt) in enumerate(zip(self.stages, self.salts)):
+            if not len(seeds) or (stage.filters and not work.filters):
+                outcome.timings.append((0, 0.0))
+                continue
+            report(number)
+            started, count = time.perf_counter(), len(seeds)
+            context = Context(hashing.keys(salt, seeds) if stage.heavy else seeds, keys, self.limits, seed_globals)
+            outcome.items, removed = stage.apply(outcome.items, context)
+            if self.collates and not number:
+                seeds, keys = seeds[:1], keys[:1]
+            if removed:
+                positions = outcome.kept or range(len(seeds))
+                outcome.bad |= {positions[i]: (number, reason) for i, reason in removed.items() if reason}
+                chosen = [i for i in range(len(seeds)) if i not in removed]
+                outcome.items, outcome.kept = columns.select(outcome.items, chosen), [positions[i] for i in chosen]
+                seeds, keys = seeds[chosen], [keys[i] for i in chosen]
+            outcome.timings.append((count, time.perf_counter() - started))
+        outcome.size = columns.weigh(outcome.items)
+        return outcome
