@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+SOURCES := pyproject.toml setup.py $(wildcard shardflow/fields/native/*)
+
+.PHONY: demo test test-gpu lint bench bench-gpu dist minio
+
+demo: .venv/.core
+	$(BIN)/python examples/demo.py
+
+test: lint minio .cache/webdataset-0.2.86
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu tests/runtime/test_device.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev minio
+	$(BIN)/python -m tools.bench $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
+
+bench-gpu: .venv/.core
+	$(BIN)/python -m tools.bench.gpu $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
+
+dist: .venv/.dev
+	$(BIN)/python -m tools.dist
+
+.venv/.core: $(SOURCES)
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0 -e .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+# The version that open_clip pins, beside the current one.
+.cache/webdataset-0.2.86: | .venv/.dev
+	$(BIN)/pip install -q --no-deps --target $@ webdataset==0.2.86
+
+# A real S3 server and docker-compose, for the tests. Without a conda client, those tests skip.
+minio:
+ifneq ($(CONDA),)
+	test -x .cache/tools/bin/minio || \
+		$(CONDA) create -y -q -p $(CURDIR)/.cache/tools --override-channels -c conda-forge minio-server docker-compose
+endif

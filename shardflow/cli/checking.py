@@ -1,0 +1,90 @@
+"""What `shardflow verify` checks."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shardflow.archive.block import Block, from_samples
+from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.reader import Reader
+from shardflow.cli.common import plural, printable
+from shardflow.errors import Failure, NotFound, ShardError
+from shardflow.fields import base
+from shardflow.fields.decode import NeedsPickle, decoder_for
+from shardflow.pools.threads import Report
+from shardflow.progress import progress
+from shardflow.storage import urls
+from shardflow.writer.parallel import in_order
+
+
+@dataclass
+class _Check:
+    shards: ShardSet
+    decode: bool
+
+    def __call__(self, number: int, report: Report) -> tuple[int, list[Failure], list[str]]:
+        """One shard's sample count, its bad samples, and what is wrong with it as a whole."""
+        samples, failures, damage = 0, list[Failure](), []
+        try:
+            for block in self._blocks(number):
+                samples += len(block)
+                failures += block.failures.values()
+                failures += self._undecodable(block) if self.decode else ()
+        except (ShardError, NotFound) as error:
+            damage.append(str(error))
+        return samples, failures, damage
+
+    def _blocks(self, number: int) -> Iterator[Block]:
+        reader, shard = Reader(self.shards), self.shards.table.shards[number]
+        if shard.samples is None:
+            yield from (from_samples(urls.redact(shard.url), [sample], None) for sample in reader.stream(number))
+            return
+        yield from (reader.read(number, *span, diagnose=False) for span in reader.spans(number))
+        # Checksums cover each sample with its headers, which leaves what follows the last.
+        index = reader.index(number)
+        for sample in reader.stream(number, int(index.ends[-1]) + 511 & ~511 if len(index) else 0):
+            if not index.faults:
+                raise ShardError(f'{urls.redact(shard.url)}: sample "{sample.key}" is not in the index')
+
+    def _undecodable(self, block: Block) -> Iterator[Failure]:
+        for field, column in block.columns.items():
+            decoder = decoder_for(field)
+            for i, data in enumerate(column):
+                if decoder and data is not None and i not in block.failures:
+                    try:
+                        decoder.one(data, 0, self.shards.limits)
+                    except NeedsPickle:
+                        break
+                    except Exception as error:
+                        yield Failure(block.shard, block.keys[i], field, base.cause(error), block.starts[i])
+
+
+def verify(shards: ShardSet, decode: bool, workers: int, as_json: bool) -> bool:
+    every = shards.table.shards
+    found: dict[str, Any] = {"shards": len(every), "samples": 0, "bad_samples": [], "bad_shards": []}
+    heavy = len(every) > 1 and shards.table.sizes.sum() > (1 << 22 if decode else 1 << 28)
+    results = in_order(_Check(shards, decode), range(len(every)), min(workers, len(every)), heavy, None)
+    with contextlib.closing(results), progress("Verifying", len(every)) as advance:
+        for shard, (samples, failures, damage) in zip(every, results):
+            found["samples"] += samples
+            found["bad_samples"] += (failure._asdict() for failure in failures)
+            found["bad_shards"] += ({"shard": urls.redact(shard.url), "cause": cause} for cause in damage)
+            for line in () if as_json else [*failures, *damage]:
+                print(printable(str(line)))
+            advance(1)
+    found["shards_without_checksums"] = bare = sum(shard.samples is None for shard in every)
+    found["ok"] = not found["bad_samples"] and not found["bad_shards"]
+    verdict = (
+        "all sound"
+        if found["ok"]
+        else f"{plural(len(found['bad_samples']), 'bad sample')}, {plural(len(found['bad_shards']), 'bad shard')}"
+    )
+    verdict += f" ({plural(bare, 'shard')} had no index, and so no checksums)" * bool(bare)
+    print(
+        json.dumps(found, indent=2)
+        if as_json
+        else f"{plural(found['samples'], 'sample')} in {plural(len(every), 'shard')}: {verdict}"
+    )
+    return found["ok"]

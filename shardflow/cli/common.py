@@ -1,0 +1,63 @@
+"""What all commands share: storage options, limits, and printing other people's text safely."""
+
+import dataclasses
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from shardflow.limits import Limits, one_of
+
+Sources = Annotated[list[str], Argument(metavar="SRC...", help="A folder, manifest, file, brace pattern or glob.")]
+Endpoint = Annotated[
+    str | None, Option("--endpoint-url", "--endpoint", metavar="URL", help="An S3 server other than AWS.")
+]
+Profile = Annotated[str | None, Option("--profile", metavar="NAME", help="An AWS profile.")]
+Anonymous = Annotated[bool, Option("--anonymous", "--anon", help="Use S3 without credentials.")]
+Limit = Annotated[list[str] | None, Option("--limit", metavar="NAME=SIZE", help="Change a limit, as in member=8GiB.")]
+Index = Annotated[str | None, Option("--index", metavar="URL", help="An index that is kept elsewhere.")]
+SkipMissing = Annotated[bool, Option("--skip-missing", help="Go on without shards that do not exist.")]
+Workers = Annotated[int | None, Option("--workers", min=0, metavar="N", help="Default: one for each core.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def storage_options(endpoint: str | None, profile: str | None, anonymous: bool) -> dict[str, Any]:
+    if profile and anonymous:
+        raise ValueError("--profile and --anonymous exclude each other")
+    given = {"endpoint_url": endpoint, "profile": profile, "anon": anonymous}
+    return {"s3": {name: value for name, value in given.items() if value}}
+
+
+def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
+    found = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals) or name in found:
+            raise ValueError(f"{flag} takes NAME=VALUE, with each name once, not {text!r}")
+        found[name] = value
+    return found
+
+
+def limits(texts: list[str] | None, **defaults: int) -> Limits:
+    given: dict[str, Any] = pairs(texts, "--limit")
+    for name in given:
+        one_of(name, "a limit's name", [field.name for field in dataclasses.fields(Limits)])
+    return Limits(**{**defaults, **given})
+
+
+def worker_count(workers: int | None) -> int:
+    from shardflow.pools.cores import cores_per_rank
+
+    return cores_per_rank() if workers is None else workers
+
+
+def one(sources: list[str]) -> str | list[str]:
+    return sources[0] if len(sources) == 1 else sources
+
+
+def printable(text: str) -> str:
+    """One line, with nothing that a terminal would take for a command."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,123 @@
+"""What `shardflow bench` runs, and its verdict on what limits the pipeline."""
+
+import contextlib
+import importlib
+import json
+import os
+import re
+import sys
+import time
+from typing import Any
+
+from shardflow.cli.common import printable
+from shardflow.errors import ShardflowError
+from shardflow.fields import base
+from shardflow.image import RandomResizedCrop
+from shardflow.limits import format_size
+from shardflow.loader import Loader
+from shardflow.pipeline import Pipeline, shards
+from shardflow.pools.cores import cores_per_rank
+from shardflow.stages.segment import Segment
+
+
+def names_python(source: str) -> bool:
+    return (
+        bool(re.fullmatch(r"[\w.]+:[\w.]+", source)) and not source.startswith("pipe:") and not os.path.exists(source)
+    )
+
+
+def import_loader(source: str, options: dict[str, Any]) -> Loader:
+    module, name = source.split(":")
+    sys.path.insert(0, os.getcwd())
+    try:
+        found: Any = importlib.import_module(module.removesuffix(".py"))
+        for part in name.split("."):
+            found = getattr(found, part)
+    except (ImportError, AttributeError) as error:
+        raise ShardflowError(f"{source}: {error}") from None
+    found = found() if callable(found) else found
+    if isinstance(found, Pipeline):
+        return Loader(found, **options)
+    if not isinstance(found, Loader) or options:
+        raise ShardflowError(
+            f"{source}: give a Pipeline, a Loader (without --workers or --mode), or a function that makes one"
+        )
+    return found
+
+
+def default_loader(source: str, batch_size: int, reading: dict[str, Any], options: dict[str, Any]) -> Loader:
+    pipe = shards(source, rank=0, world_size=1, **reading)
+    fields = {name for sample in pipe.take(32) for name in sample}
+    images = ";".join(sorted(name for name in fields if base.extension(name) in base.IMAGE))
+    decoders: dict[str, Any] = {name: None for name in fields if base.extension(name) in base.PICKLE}
+    decoders |= {images: RandomResizedCrop(224, flip=True)} if images else {}
+    return Loader(pipe.shuffle().decode(decoders).batch(batch_size, collate=list), **options)
+
+
+def _run(loader: Loader, seconds: float) -> tuple[float, dict[str, float]]:
+    """The time to the first batch, and how each figure grew from then on."""
+    started, first, before = time.perf_counter(), None, dict[str, float]()
+    with loader:
+        while True:
+            with contextlib.closing(iter(loader)) as batches:  # type: ignore[type-var]
+                for _ in batches:
+                    if first is None:
+                        first, before = time.perf_counter() - started, dict(loader.stats())
+                    elif time.perf_counter() - started > first + seconds:
+                        return first, {name: value - before.get(name, 0) for name, value in loader.stats().items()}
+
+
+def _verdict(loader: Loader, grown: dict[str, float]) -> tuple[str, str]:
+    workers, cores = max(1, loader._settings.workers), cores_per_rank()
+    stages = {
+        f"{member.name}{stage!r}": stage
+        for member in loader._program.family()
+        for step in member.steps
+        if isinstance(step, Segment)
+        for stage in step.stages
+    }
+    costs = {name: grown.get(f"stage/{name}/seconds", 0.0) for name in stages}
+    slowest = max(costs, key=costs.__getitem__, default="")
+    busy, starved = sum(costs.values()) / grown["seconds"], grown["storage_wait_seconds"] / grown["seconds"]
+    if not slowest or starved > max(0.25, busy / workers):
+        return "storage", (
+            f"Storage is the limit: the stages waited for reads {starved:.0%} of the time. Raise io_threads= or "
+            "block_size=, set cache_dir= to a local disk for later epochs, or store smaller samples (--max-side)."
+        )
+    more = (
+        f"Raise workers= towards the {cores} cores" if workers < cores else "All cores are in use, so more would help"
+    )
+    share = f"{slowest} takes {costs[slowest] / (sum(costs.values()) or 1):.0%} of the stages' time"
+    if stages[slowest].user:
+        escape = ', and use mode="process" to escape the GIL' if loader._settings.mode == "thread" else ""
+        return (
+            "user code",
+            f"Your own code is the limit: {share}. {more}{escape}; or run it once, with sf.write(fn=...).",
+        )
+    return "decoding", (
+        f"Decoding is the limit: {share}. {more}; or leave out fields (fields=, decode(only=)), crop while decoding "
+        "(sf.image), or store smaller images (--max-side)."
+    )
+
+
+def report(loader: Loader, seconds: float, as_json: bool) -> None:
+    first, grown = _run(loader, seconds)
+    limit, advice = _verdict(loader, grown)
+    rates = {
+        f"{name}_per_s": grown[total] / grown["seconds"]
+        for name, total in (("batches", "batches"), ("samples", "samples_read"), ("bytes", "bytes_read"))
+    }
+    if as_json:
+        print(
+            json.dumps(
+                {"limit": limit, "advice": advice, "first_batch_s": first, **rates, "stats": dict(loader.stats())},
+                indent=2,
+            )
+        )
+        return
+    print(f"{printable(repr(loader))}\n\n{loader.stats()}\n")
+    print(
+        f"{rates['samples_per_s']:,.0f} samples/s, {rates['batches_per_s']:,.1f} batches/s, "
+        f"{format_size(rates['bytes_per_s'])}/s; the first batch took {first:.2f} s."
+    )
+    print(printable(advice))

@@ -1,0 +1,134 @@
+"""What `shardflow info` finds out, and how it prints it."""
+
+import contextlib
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.reader import Reader
+from shardflow.cli.common import plural, printable
+from shardflow.limits import MiB, format_size
+
+# How much is looked at, so that the answer is quick for any data set.
+_INDEXES, _STREAMED_BYTES, _LABEL_SHARDS, _LABELS_EACH = 256, 256 * MiB, 4, 200
+
+
+@dataclass
+class _Tally:
+    samples: int = 0
+    tar_bytes: int = 0
+    whole: bool = True  # every sample was seen
+    present: Counter[str] = field(default_factory=Counter)
+    payload: Counter[str] = field(default_factory=Counter)
+    labels: list[list[bytes | None]] = field(default_factory=list)  # runs of consecutive ones
+
+
+def _spread(numbers: list[int], most: int) -> list[int]:
+    return numbers[:: -(-len(numbers) // most) or 1]
+
+
+def _from_indexes(shards: ShardSet) -> _Tally:
+    reader, numbers = Reader(shards), np.flatnonzero(shards.table.counts).tolist()
+    tally = _Tally(whole=len(numbers) <= _INDEXES)
+    for index in map(reader.index, _spread(numbers, _INDEXES)):
+        tally.samples, tally.tar_bytes = tally.samples + len(index), tally.tar_bytes + index.size
+        ids = index.field_ids.astype(np.int64)
+        tally.present.update(dict(zip(index.fields, np.bincount(ids).tolist())))
+        tally.payload.update(dict(zip(index.fields, map(int, np.bincount(ids, index.sizes)))))
+    for number in _spread(numbers, _LABEL_SHARDS) if "cls" in tally.present else ():
+        stop = min(next(reader.spans(number))[1], _LABELS_EACH)
+        tally.labels.append(reader.read(number, 0, stop).columns.get("cls", []))
+    return tally
+
+
+def _from_streams(shards: ShardSet) -> _Tally:
+    reader, numbers = Reader(shards), list(range(len(shards.table.shards)))
+    chosen = (
+        numbers
+        if all(s.size for s in shards.table.shards) and shards.table.sizes.sum() < _STREAMED_BYTES
+        else _spread(numbers, 8)
+    )
+    tally = _Tally(whole=len(chosen) == len(numbers))
+    for number in chosen:
+        tally.labels.append([])
+        end = 0
+        with contextlib.closing(reader.stream(number)) as stream:
+            for sample in stream:
+                tally.samples, end = tally.samples + 1, sample.end
+                tally.present.update(sample.fields.keys())
+                tally.payload.update({name: len(data) for name, data in sample.fields.items()})
+                if "cls" in sample.fields:
+                    tally.labels[-1].append(sample.fields["cls"])
+                if end > _STREAMED_BYTES // (1 if tally.whole and len(chosen) > 8 else len(chosen)):
+                    tally.whole = False
+                    break
+        tally.tar_bytes += end
+    return tally
+
+
+def _sorted_by_label(runs: list[list[bytes | None]], classes: int) -> bool:
+    """Neighbours agree far more often than chance allows."""
+    pairs = [a == b for run in runs for a, b in itertools.pairwise(run)]
+    counts = Counter(label for run in runs for label in run)
+    if len(pairs) < 10 or max(classes, len(counts)) < 2:
+        return False
+    chance = sum((count / counts.total()) ** 2 for count in counts.values()) if len(counts) > 1 else 1 / classes
+    return sum(pairs) / len(pairs) > (1 + chance) / 2
+
+
+def _warnings(shards: ShardSet, tally: _Tally) -> list[str]:
+    table, found = shards.table, []
+    if not table.indexed:
+        found.append("no index: no len(), checksums or elastic resume. `shardflow index` adds one to plain TARs")
+    # The last shard is allowed to be small.
+    sizes = np.sort(table.sizes[:-1] if len(table.sizes) > 2 else table.sizes[:1])
+    if len(sizes) and max(sizes[-1], table.sizes[-1]) > 4 * sizes[0] > 0:
+        effect = "harmless with an index" if table.indexed else "streaming ranks will get unequal shares"
+        found.append(f"uneven shards, from {format_size(sizes[0])} to {format_size(table.sizes.max())}: {effect}")
+    if tally.samples and (overhead := 1 - tally.payload.total() / max(1, tally.tar_bytes)) > 0.5:
+        found.append(
+            f"TAR overhead is {overhead:.0%} of the bytes: put many records in one jsonl field, and use flat_map"
+        )
+    if _sorted_by_label(tally.labels, len(table.classes or ())):
+        found.append("sorted labels: a batch will hold few classes. `shardflow write SRC DEST --shuffle` mixes them")
+    return found
+
+
+def summarize(shards: ShardSet) -> dict[str, Any]:
+    table = shards.table
+    tally = _from_indexes(shards) if table.indexed else _from_streams(shards)
+    return {
+        "source": shards.name,
+        "indexed": table.indexed,
+        "shards": len(table.shards),
+        "samples": table.total if table.indexed else tally.samples if tally.whole else None,
+        "bytes": int(table.sizes.sum()) if all(shard.size for shard in table.shards) else None,
+        "samples_examined": tally.samples,
+        "fields": {
+            name: {"samples": count, "bytes": tally.payload[name]}
+            for name, count in tally.present.most_common()
+            if count
+        },
+        "classes": table.classes,
+        "warnings": _warnings(shards, tally),
+    }
+
+
+def render(found: dict[str, Any]) -> str:
+    samples, examined, classes = found["samples"], found["samples_examined"], found["classes"]
+    size = "" if found["bytes"] is None else f", {format_size(found['bytes'])}"
+    count = "an unknown number of samples" if samples is None else plural(samples, "sample")
+    lines = [f"{found['source']}: {count} in {plural(found['shards'], 'shard')}{size}"]
+    lines.append("fields" + ("" if examined == samples else f", in {examined:,} samples") + ":")
+    width = max(map(len, found["fields"]), default=0)
+    for name, seen in list(found["fields"].items())[:50]:
+        share, mean = seen["samples"] / examined, seen["bytes"] / seen["samples"]
+        lines.append(f"  {name:<{width}}  in {share:7.2%}  mean {format_size(mean)}")
+    lines += [f"  and {len(found['fields']) - 50:,} more"] * (len(found["fields"]) > 50)
+    if classes:
+        lines.append(f"{len(classes):,} classes: {', '.join(classes[:20])}" + ", ..." * (len(classes) > 20))
+    return "\n".join(map(printable, lines + [f"warning: {warning}" for warning in found["warnings"]]))
