@@ -1,6 +1,5 @@
 """The Loader: passes over a pipeline, run ahead of the training loop."""
 
-import contextlib
 import math
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -264,7 +263,7 @@ class Loader:
                 return
         else:
             self._pass = None  # the next pass goes on from here, so that trying again loses nothing
-            with contextlib.suppress(ShardflowError):
+            if not isinstance(error, agreement.RankError):
                 ending.fail()
         self._cursor.meter.stop()
         self._cursor.close()

@@ -5,11 +5,13 @@ outlive its processes, and on Linux it does not count against /dev/shm.
 """
 
 import io
+import marshal
 import os
 import pickle
 import socket
 import sys
 import tempfile
+import types
 from array import array
 from typing import Any
 
@@ -22,6 +24,8 @@ _OUT_OF_BAND = 1 << 14
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor:
             try:  # torch's own pickling is slow, and sends a view's whole storage
@@ -29,6 +33,12 @@ class _Pickler(cloudpickle.Pickler):
             except (TypeError, RuntimeError):
                 pass
         return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5).dump(value)
+    return stream.getvalue()
 
 
 def memory_file() -> int:

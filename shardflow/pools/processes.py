@@ -10,10 +10,8 @@ import sys
 import threading
 from typing import Any
 
-import cloudpickle
-
 from shardflow.errors import ShardflowError
-from shardflow.pools.channel import Channel, memory_file
+from shardflow.pools.channel import Channel, dumps, memory_file
 from shardflow.pools.threads import Handler, Task, Threads
 
 # Two a worker, so that its next task is already waiting while the trainer holds the GIL.
@@ -87,7 +85,7 @@ class Processes:
 
     def __init__(self, count: int, handler: Handler) -> None:
         try:
-            pickled = cloudpickle.dumps(handler)
+            pickled = dumps(handler)
         except Exception as error:
             raise ShardflowError(
                 f"a function cannot be sent to worker processes ({error}). Have it open files and connections on "

@@ -21,6 +21,10 @@ _old_keys: dict[tuple[str, int], list[str]] = defaultdict(list)
 _DRY, _FAILED = ".", "!"
 
 
+class RankError(ShardflowError):
+    """Another rank is at fault."""
+
+
 def find_store(purpose: str) -> Any:
     if not (dist.is_available() and dist.is_initialized()):
         raise ShardflowError(f"{purpose} needs torch.distributed.init_process_group to have been called")
@@ -55,7 +59,7 @@ class _Board:
         while ranks := awaited():
             if time.monotonic() - started > self._timeout:
                 states = [f"rank {r}" + ("" if r in self.values else " (never arrived)") for r in ranks[:20]]
-                raise ShardflowError(
+                raise RankError(
                     f"rank {self._layout.rank} waited {self._timeout:g} s {what}, with no word from "
                     f"{', '.join(states)}. It may have died or left the loop; if it is only slow, raise rank_timeout="
                 )
@@ -65,7 +69,7 @@ class _Board:
                 there = [rank for rank in ranks if rank in self.values or self._store.check([self._prefix + str(rank)])]
                 values = self._store.multi_get([self._prefix + str(rank) for rank in there]) if there else []
             except RuntimeError as error:
-                raise ShardflowError(
+                raise RankError(
                     f"the store went away while rank {self._layout.rank} waited for rank "
                     f"{', '.join(map(str, ranks[:20]))}; its host, usually rank 0, has ended "
                     f"({str(error).splitlines()[0]})"
@@ -88,7 +92,7 @@ class Agreement(_Board):
     def _known(self, rank: int) -> tuple[int, bool]:
         value = self.values.get(rank, "0")
         if value == _FAILED:
-            raise ShardflowError(f"the loader of rank {rank} failed; its own error says why")
+            raise RankError(f"the loader of rank {rank} failed; its own error says why")
         return int(value.removesuffix(_DRY)), value.endswith(_DRY)
 
     def have(self, count: int, dry: bool = False) -> None:

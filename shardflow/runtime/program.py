@@ -105,8 +105,8 @@ def compile_recipe(
     program.counted = [not isinstance(source, Mix) and not program.streamed]
     program.endless = [isinstance(source, Mix)]
 
-    # A source is always followed by a segment, which deals with its bad samples.
-    segment: Segment | None = Segment([], [], program.limits)
+    # Shards are always followed by a segment, which deals with their bad samples.
+    segment = Segment([], [], program.limits) if isinstance(source, Shards) else None
     for number, operation in enumerate([*operations, None]):
         if segment and (not isinstance(operation, Stage) or isinstance(operation, Collate)):
             program._add(segment)

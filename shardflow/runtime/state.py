@@ -15,7 +15,7 @@ from shardflow.runtime.chain import States
 from shardflow.runtime.program import Program
 from shardflow.runtime.recipe import MOST_RANKS, Mix
 from shardflow.runtime.runner import Runner
-from shardflow.stages.node import Node
+from shardflow.stages.node import Node, State
 
 VERSION = 1
 _KEY = "shardflow"
@@ -126,8 +126,16 @@ def check_nodes(nodes: States, program: Program) -> None:
 def position_for(found: list[Saved], program: Program, layout: Layout) -> Position:
     with reading():
         position = _choose(found, program, layout)
-        _opened(position, program, layout).state()
+        fresh = _opened(Position(), program, layout).state()
+        for nodes in filter(None, (position.nodes, position.lap)):
+            if list(map(_shape, nodes)) != list(map(_shape, fresh)):
+                raise ValueError("its parts are not this pipeline's")
+        _opened(position, program, layout)
     return position
+
+
+def _shape(node: State) -> dict[str, type]:
+    return {name: type(value) for name, value in node.items()}
 
 
 def _position(saved: Saved) -> Position:

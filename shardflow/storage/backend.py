@@ -2,8 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from shardflow.errors import Cancelled, StorageError
@@ -74,31 +75,31 @@ def run(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T], stop: thr
 
 
 class AsyncBody(Body):
-    """A response being received on fsspec's event loop."""
+    """An aiohttp response being received on fsspec's event loop."""
 
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, read: Callable[[int], Awaitable[bytes]], close: Callable[[], object]
-    ) -> None:
-        self._loop, self._read, self._close = loop, read, close
-        self._broken: Exception | None = None
+    def __init__(self, loop: asyncio.AbstractEventLoop, response: Any) -> None:
+        self._loop, self._response = loop, response
 
     async def _gather(self, count: int) -> list[bytes]:
-        parts = []
+        content, parts = self._response.content, []
         try:
-            while count and not self._broken and (part := await self._read(count)):
+            while count and (part := await content.read(count)):
                 parts.append(part)
                 count -= len(part)
-        except Exception as error:  # what did arrive is kept, and the error waits for the next call
-            self._broken = error
-        if self._broken and not parts:
-            raise Transient(describe(self._broken))
+        except Exception as error:
+            # aiohttp raises a broken connection ahead of the bytes that it still holds. They are good, and without
+            # them a link that always breaks early would never get anywhere. The error comes again at the next call.
+            with contextlib.suppress(Exception):
+                parts.append(content._read_nowait(count))
+            if not any(parts):
+                raise Transient(describe(error)) from None
         return parts
 
     def read(self, count: int, stop: threading.Event) -> bytes:
         return b"".join(run(self._loop, self._gather(count), stop))
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._close)
+        self._loop.call_soon_threadsafe(self._response.release)
 
 
 def describe(error: BaseException) -> str:

@@ -109,8 +109,8 @@ class S3(Backend):
         except _PastEnd:
             response = self._request("head_object", url, stop)
             return Empty(response["ContentLength"], response.get("ETag"))
-        stream = response["Body"]
-        body = AsyncBody(self._fs.loop, stream.read, stream.close)
+        stream = response["Body"]  # older aiobotocore gives a proxy of the response
+        body = AsyncBody(self._fs.loop, getattr(stream, "raw_stream", stream))
         place(body, response.get("ContentRange"), response.get("ContentLength"))
         body.version = response.get("ETag")
         return body

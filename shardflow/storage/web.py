@@ -36,7 +36,7 @@ class Web(Backend):
             raise StorageError(describe(error)) from None
         except (aiohttp.ClientError, OSError, aiohttp.ServerTimeoutError) as error:
             raise Transient(describe(error)) from None
-        body = AsyncBody(self._fs.loop, response.content.read, response.release)
+        body = AsyncBody(self._fs.loop, response)
         status, content_range = response.status, response.headers.get("Content-Range", "")
         if status == 200 or (status == 206 and content_range):
             place(body, content_range if status == 206 else None, response.content_length)

@@ -1,0 +1,56 @@
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.minio import ENVIRONMENT, Minio, find_minio
+from tests.support.servers import Relay
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("AWS_") or name in ("RANK", "WORLD_SIZE")]:
+    del os.environ[name]
+os.environ.update(ENVIRONMENT, AWS_ENDPOINT_URL="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def require(present, reason):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    require(find_minio(), "MinIO is not installed; `make test` fetches it with micromamba, mamba or conda")
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def relay(minio):
+    with Relay(minio.port) as server:
+        server.options = minio.options | {"endpoint_url": server.url}
+        yield server
+
+
+@pytest.fixture
+def native():
+    from shardflow.fields import images
+
+    require(images.native, "the JPEG extension is not built")
+    return images.native
+
+
+@pytest.fixture(scope="session")
+def scratch(tmp_path_factory):
+    """Makes a new folder at each call, for property tests."""
+    return lambda: tmp_path_factory.mktemp("example")

@@ -1,0 +1,270 @@
+"""Epochs, leaving early, errors, and what is left behind."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+
+import psutil
+import pytest
+
+import shardflow as sf
+from shardflow.pools.cores import cores_per_rank
+from tests.support.data import flat, ids, numbered
+from tests.support.ranks import python
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("loader"), 40)
+
+
+@pytest.fixture
+def epochs(folder):
+    loader = sf.Loader(ids(folder).batch(8), workers=0)
+    return [flat(list(loader)) for _ in range(4)]
+
+
+def leftovers():
+    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("shardflow")]
+    children = [child for child in psutil.Process().children() if "shardflow.pools.worker" in " ".join(child.cmdline())]
+    return threads, children, psutil.Process().num_fds()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_break_moves_on_and_a_peek_does_not(folder, epochs, workers):
+    loader = sf.Loader(ids(folder).batch(8), workers=workers)
+    iter(loader), next(iter(loader))
+    assert loader.epoch == 0 and flat(list(loader)) == epochs[0]
+    for step, _ in enumerate(loader):
+        if step == 1:
+            break
+    state = loader.state_dict()
+    assert loader.epoch == 2 and flat(list(loader)) == epochs[2]
+    loader.load_state_dict(state)
+    next(iter(loader))
+    loader.set_epoch(1)
+    assert flat(list(loader)) == epochs[1][16:]
+
+
+def test_a_peek_at_a_pass_of_one_batch(folder):
+    loader = sf.Loader(ids(folder).batch(40))
+    peeked = flat(next(iter(loader)))
+    assert flat(list(loader)) == peeked != flat(list(loader))
+
+
+def test_the_epoch_ends_on_its_last_batch(folder, epochs):
+    loader = sf.Loader(ids(folder).batch(8))
+    batches = iter(loader)
+    for _ in range(len(loader)):
+        next(batches)
+    state = loader.state_dict()
+    assert flat(list(loader)) == epochs[1]
+    loader.load_state_dict(state)
+    assert flat(list(loader)) == epochs[1]
+    loader.load_state_dict(state)
+    for epoch, expected in ((0, []), (1, epochs[1])):
+        loader.set_epoch(epoch)
+        assert flat(list(loader)) == expected
+
+
+def test_steps_per_epoch_cuts_one_stream(folder, epochs):
+    loader, stream = sf.Loader(ids(folder).batch(8), steps_per_epoch=3), flat(epochs)
+    assert len(loader) == 3 and flat([list(loader) for _ in range(4)]) == stream[:96]
+    assert flat([batch for _, batch in zip(range(2), loader)]) == stream[96:112]
+    assert flat(list(loader)) == stream[112:136]
+    loader.set_epoch(2)
+    assert flat(list(loader)) == stream[48:72]
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 3])
+@pytest.mark.parametrize("count", [0, 2, 5, 13])
+def test_skip_reads_and_decodes_nothing(folder, epochs, count, steps_per_epoch):
+    called = []
+    pipe = ids(folder).map(lambda sample: called.append(sample) or sample).batch(8)
+    loader, length = sf.Loader(pipe, workers=0, steps_per_epoch=steps_per_epoch), steps_per_epoch or 5
+    loader.skip(count)
+    assert loader.epoch == count // length and not called and not loader.stats()["bytes_read"]
+    rest = flat(list(loader))
+    assert rest == flat(epochs)[8 * count : 8 * length * (count // length + 1)] == flat(called)[: len(rest)]
+    with pytest.raises(TypeError, match="cannot skip"):
+        sf.Loader(pipe.filter(bool)).skip(1)
+
+
+def test_an_older_iterator_is_refused(folder):
+    loader = sf.Loader(ids(folder).batch(8))
+    old = iter(loader)
+    next(old), next(iter(loader))
+    with pytest.raises(RuntimeError, match="this pass is over"):
+        next(old)
+
+
+def test_the_layout_is_looked_up_at_iter_and_may_not_change(folder, monkeypatch):
+    loader = sf.Loader(ids(folder).batch(4))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert flat(list(loader)) == flat(list(ids(folder, rank=1, world_size=2)))
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(sf.ShardflowError, match=r"rank 1 of 2.*rank 1 of 4"):
+        iter(loader)
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"mode": "thread"}, {"mode": "process", "workers": 1}])
+def test_a_users_exception_has_its_traceback_and_key(folder, options):
+    def inner_function(sample):
+        return 1 / (sample[0] - 17)
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(sf.Loader(ids(folder, errors="skip").map(inner_function).batch(4), **options))
+    text = "".join(traceback.format_exception(caught.value))
+    assert "000017" in text and "return 1 / (sample[0] - 17)" in text
+
+
+def test_stop_iteration_in_user_code_is_not_the_end_of_the_data(folder):
+    with pytest.raises(sf.ShardflowError, match="StopIteration"):
+        list(ids(folder).map(lambda sample: next(iter([]))))
+
+
+def test_an_exception_that_cannot_be_pickled(folder):
+    class Odd(Exception):
+        def __init__(self, a, b):
+            super().__init__(f"odd {a}")
+
+    def fail(sample):
+        raise Odd(1, 2)
+
+    with pytest.raises(sf.ShardflowError, match="odd 1"):
+        list(sf.Loader(ids(folder).map(fail), workers=1))
+
+
+def test_after_an_error_the_pass_goes_on_where_it_was(folder, epochs):
+    faults, seen = [epochs[0][20]], []
+
+    def flaky(sample):
+        if sample[0] in faults:
+            raise OSError(faults.pop())
+        return sample
+
+    loader = sf.Loader(ids(folder).map(flaky).batch(8), mode="thread")
+    with pytest.raises(OSError):
+        seen.extend(loader)
+    assert flat([*seen, *loader]) == epochs[0]
+
+
+def test_a_killed_worker_is_an_error(folder):
+    with pytest.raises(sf.ShardflowError, match="killed by SIGKILL"):
+        list(sf.Loader(ids(folder).map(lambda s: os.kill(os.getpid(), signal.SIGKILL) if s[0] == 5 else s), workers=2))
+
+
+@pytest.mark.parametrize(("mode", "timeout"), [("thread", 1), ("process", 12)])
+def test_a_timeout_names_the_stuck_stage(folder, tmp_path, mode, timeout):
+    def stuck(sample):
+        while not (tmp_path / "go").exists():
+            time.sleep(0.05)
+        return sample
+
+    with pytest.raises(sf.ShardflowError, match=r"stuck in map\(stuck\)"):
+        list(sf.Loader(ids(folder).map(stuck).map(list), mode=mode, workers=1, timeout=timeout))
+    (tmp_path / "go").touch()
+
+
+def test_a_callable_reaches_each_worker_once(folder, tmp_path):
+    class Tokenizer:
+        def __init__(self, log):
+            self.log = log
+
+        def __setstate__(self, state):
+            with open(state["log"], "a") as file:
+                file.write("loaded\n")
+
+        def __call__(self, sample):
+            return os.getpid()
+
+    with sf.Loader(ids(folder).map(Tokenizer(tmp_path / "log")), workers=2) as loader:
+        processes = {pid for _ in range(3) for pid in loader}
+    assert (tmp_path / "log").read_text().count("loaded") == len(processes) == 2
+
+
+@pytest.mark.parametrize("how", ["break", "close", "del", "error"])
+def test_nothing_is_left_behind(folder, how):
+    gc.collect()
+    before = leftovers()
+    pipe = ids(folder, index=how != "close").map(lambda s: s if how != "error" else 1 / 0).batch(4)
+    loader = sf.Loader(pipe, workers=1)
+    if how == "error":
+        with pytest.raises(ZeroDivisionError):
+            list(loader)
+    for step, _ in enumerate(loader if how != "error" else ()):
+        assert leftovers()[1]
+        if how == "break" and step == 2:
+            break
+    if how == "close":
+        loader.close()
+    elif how == "del":
+        del loader
+    after = leftovers()
+    assert set(after[0]) <= set(before[0]) and after[1] == before[1] and after[2] <= before[2]
+
+
+SCRIPT = """
+import sys, time, psutil, shardflow as sf
+loader = sf.Loader(sf.shards(sys.argv[1]).repeat().map(lambda s: bytes(1 << 20)).batch(4), workers=1)
+batches = iter(loader)
+next(batches)
+print(psutil.Process().children()[0].pid, flush=True)
+while sys.argv[2] != "exit":
+    next(batches)
+"""
+
+
+@pytest.mark.parametrize("ending", ["exit", "SIGINT", "SIGKILL"])
+def test_a_script_without_a_main_guard_leaves_no_child(folder, tmp_path, ending):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    with subprocess.Popen(
+        [sys.executable, tmp_path / "train.py", folder, ending], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as script:
+        worker = int(script.stdout.readline())
+        if ending != "exit":
+            script.send_signal(getattr(signal, ending))
+        errors = script.communicate(timeout=60)[1].decode()  # the worker holds these pipes too, so it has ended
+    assert errors.strip().endswith("KeyboardInterrupt") if ending == "SIGINT" else not errors
+    assert script.returncode == (-getattr(signal, ending) if ending != "exit" else 0)
+    assert ending == "SIGKILL" or not psutil.pid_exists(worker)  # an orphan is reaped in its own time
+
+
+def test_memory_stays_in_budget_and_admits_one_huge_item(tmp_path):
+    folder = numbered(tmp_path, 400, 50, bin=lambda i: bytes(100_000))
+    pipe = sf.shards(folder, block_size="512KiB").shuffle().batch(4)
+    with sf.Loader(pipe, memory="16MiB") as loader:
+        assert len(list(loader)) == 100 and loader.stats()["peak_memory_bytes"] <= 16 << 20
+    assert len(list(sf.Loader(pipe.take(3), memory=1000))) == 3
+
+
+def test_stats_are_flat_and_print_as_a_table(folder):
+    loader = sf.Loader(ids(folder).batch(8), workers=0)
+    list(loader)
+    stats = dict(loader.stats())
+    assert (stats["batches"], stats["samples_read"], stats["stage/decode()/items"]) == (5, 40, 40)
+    assert stats["bytes_read"] > 40 * 512 and 0 < stats["wait_share"] <= 1
+    assert all(type(value) in (int, float) for value in stats.values())
+    assert "decode()" in str(loader.stats()).splitlines()[1]
+
+
+def test_cores_are_divided_among_a_nodes_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert cores_per_rank(tmp_path) == 16
+    (tmp_path / "cpu.max").write_text("1250000 100000\n")
+    assert cores_per_rank(tmp_path) == 3
+
+
+def test_the_cli_and_the_writer_do_not_import_torch():
+    code = (
+        "import sys, shardflow.cli, shardflow as sf; sf.write, sf.ShardWriter, sf.compat; print('torch' in sys.modules)"
+    )
+    assert python("-c", code).stdout.strip() == "False"

@@ -1,0 +1,167 @@
+"""Every stage, restored at every step and at other world sizes."""
+
+import gzip
+from collections import Counter
+
+import pytest
+
+import shardflow as sf
+from tests.support.data import damage, flat, jpeg, numbered
+from tests.support.resuming import advance, check_every_step, run_elastic
+
+COUNT = 23
+
+
+def documents(sample):
+    return [{"cls": sample["cls"] * 10 + i} for i in range(sample["cls"] % 4)]
+
+
+def tokens(sample):
+    return {"tokens": [sample["cls"] * 100 + i + 1 for i in range(sample["cls"] % 9)]}
+
+
+def fragile(sample):
+    return {"cls": sample["cls"] + 0 // (sample["cls"] % 5)}
+
+
+def numbers(pipe):
+    return pipe.to_tuple("cls")
+
+
+CHAINS = {
+    "samples": lambda p: p,
+    "batch": lambda p: numbers(p).batch(4),
+    "drop_last": lambda p: numbers(p).batch(4, drop_last=True),
+    "batches of batches": lambda p: numbers(p).batch(2).batch(3, collate=list),
+    "map": lambda p: p.map(lambda s, rng: (s["cls"], rng.random()), rng=True).batch(5),
+    "map after batch": lambda p: numbers(p).batch(5).map(lambda b, rng: (b, rng.random()), rng=True),
+    "map_dict and rename": lambda p: p.map_dict(cls=str).rename(name="cls").batch(6),
+    "filter": lambda p: numbers(p.filter(lambda s: s["cls"] % 3)).batch(4),
+    "filter, unbatched": lambda p: numbers(p.filter(lambda s: s["cls"] % 3)),
+    "split": lambda p: numbers(p.split(0.7, 0.3)[0]).batch(3),
+    "batch and unbatch": lambda p: numbers(p).batch(4).unbatch().batch(5),
+    "rebatch": lambda p: numbers(p).batch(4).map(lambda b: (b[0] * 2,)).unbatch().batch(3),
+    "take": lambda p: numbers(p).take(9).batch(2),
+    "take batches": lambda p: numbers(p).batch(2).take(5),
+    "take after filter": lambda p: numbers(p.filter(lambda s: s["cls"] % 3)).take(7).batch(2),
+    "take, shuffle": lambda p: numbers(p).batch(2).take(6).shuffle(),
+    "repeat": lambda p: numbers(p).repeat(2).batch(7),
+    "repeat batches": lambda p: numbers(p).batch(10).repeat(2),
+    "take of endless": lambda p: numbers(p).take(5).repeat().batch(3).take(6),
+    "flat_map": lambda p: numbers(p.flat_map(documents)).batch(5),
+    "shuffle buffer": lambda p: numbers(p.flat_map(documents).shuffle(7)).batch(5),
+    "shuffled batches": lambda p: numbers(p).batch(3).shuffle(3),
+    "pack": lambda p: p.map(tokens).pack(8).batch(2),
+    "pack whole": lambda p: p.map(tokens).pack(7, overflow="fit", buffer=4).batch(2),
+    "shuffled rows": lambda p: p.flat_map(documents).map(tokens).pack(16, eos=0).shuffle(3).to_tuple("tokens"),
+    "bucket by cost": lambda p: numbers(p).bucket(lambda s: 1 + s[0] % 3, budget=6),
+    "bucket by key": lambda p: numbers(p).bucket(key=lambda s: s[0] % 4, size=3, buffer=6),
+    "skip": lambda p: numbers(p.map(fragile, errors="skip")).batch(4),
+    "replace": lambda p: numbers(p.map(fragile, errors="replace")).batch(4),
+    "replace, then filter": lambda p: numbers(p.map(fragile, errors="replace").filter(lambda s: s["cls"] % 2)).batch(2),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("resume"), COUNT, 5, jpg=jpeg)
+
+
+def source(folder, kind, **options):
+    if kind == "dataset":
+        return sf.from_dataset([{"cls": i} for i in range(COUNT)], **options).shuffle()
+    sizes = {"block_size": 5000, "window_size": 25_000}
+    return sf.shards(folder, index=kind == "indexed", fields="cls", **sizes, **options).shuffle().decode()
+
+
+@pytest.mark.parametrize("kind", ["indexed", "streamed", "dataset"])
+@pytest.mark.parametrize("name", CHAINS)
+def test_restores_at_every_step(folder, name, kind):
+    check_every_step(CHAINS[name](source(folder, kind)))
+
+
+@pytest.mark.parametrize("kind", ["indexed", "streamed"])
+@pytest.mark.parametrize("name", ["batch", "filter", "pack", "shuffle buffer", "bucket by key"])
+def test_restores_an_endless_stream_on_one_of_several_ranks(folder, name, kind):
+    batches = check_every_step(CHAINS[name](source(folder, kind, rank=1, world_size=2)), epochs=3, steps_per_epoch=4)
+    assert len(batches) == 12
+
+
+@pytest.mark.parametrize("uneven", ["pad", "drop", "mask", "keep"])
+def test_restores_each_way_of_evening_out(folder, uneven):
+    check_every_step(numbers(source(folder, "indexed", rank=2, world_size=3, uneven=uneven)).batch(3))
+
+
+def test_restores_random_crops_and_decoding_after_bucket(folder):
+    crop = sf.image.RandomResizedCrop(4, flip=True)
+    check_every_step(sf.shards(folder).shuffle().decode(jpg=crop).batch(6))
+    check_every_step(sf.shards(folder).shuffle().bucket(key=lambda s: int(s["cls"]) % 2, size=5).decode(jpg=crop))
+
+
+def test_restores_in_order_and_after_a_take_that_is_shuffled(folder):
+    check_every_step(numbers(sf.shards(folder, fields="cls").decode()).batch(4))
+    check_every_step(numbers(sf.shards(folder, fields="cls", index=False).decode()).batch(4))
+    check_every_step(numbers(sf.shards(folder, fields="cls").decode()).take(9).shuffle().batch(4))
+
+
+def test_restores_streams_that_cannot_seek(folder, tmp_path):
+    for path in folder.glob("*.tar"):
+        (tmp_path / f"{path.stem}.tgz").write_bytes(gzip.compress(path.read_bytes()))
+    for where in (tmp_path, f"pipe:cat {folder}/shard-00000{{0..4}}.tar"):
+        check_every_step(CHAINS["filter"](source(where, "streamed")), epochs=1)
+
+
+@pytest.mark.parametrize("errors", ["skip", "replace"])
+def test_restores_around_a_damaged_sample(tmp_path, errors):
+    damage(numbered(tmp_path, COUNT, txt=lambda i: f"text {i}."), b"text 7.")
+    check_every_step(numbers(source(tmp_path, "indexed", errors=errors)).batch(4))
+
+
+def test_restores_a_mix(folder):
+    sources = {"a": numbers(source(folder, "indexed")), "b": numbers(source(folder, "streamed").flat_map(documents))}
+    check_every_step(sf.mix(sources, {"a": 2, "b": 1}).batch(7), epochs=3, steps_per_epoch=4)
+    check_every_step(
+        sf.mix({"inner": sf.mix(sources), "c": numbers(source(folder, "dataset"))}).shuffle(5).batch(7).take(6)
+    )
+
+
+ELASTIC = ["filter", "filter, unbatched", "split", "rebatch", "flat_map", "shuffle buffer", "shuffled batches"]
+ELASTIC += ["pack", "pack whole", "shuffled rows", "bucket by cost", "bucket by key", "skip", "repeat"]
+
+
+@pytest.mark.parametrize("kind", ["indexed", "dataset"])
+@pytest.mark.parametrize("name", ELASTIC)
+def test_another_world_size_gets_the_same_remaining_items(folder, name, kind):
+    def make(rank, world_size):
+        return CHAINS[name](source(folder, kind, rank=rank, world_size=world_size, uneven="keep"))
+
+    def content(batches):
+        values = Counter(flat([batch["tokens"] if isinstance(batch, dict) else batch for batch in batches]))
+        return values - Counter({0: values[0]}) if "pack" in name or "rows" in name else values
+
+    expected = content(run_elastic(make, [], 1))
+    for steps in range(1, 5):
+        assert content(run_elastic(make, [(2, steps)], 3)) == expected
+        assert content(run_elastic(make, [(2, steps), (4, 1), (1, 1)], 2)) == expected
+
+
+def test_a_mix_loses_and_repeats_nothing_across_world_sizes(tmp_path):
+    big, small = numbered(tmp_path / "big", 400), numbered(tmp_path / "small", 5, first=1000)
+    seen, states = Counter(), None
+    for world_size, steps in ((2, 5), (8, 2), (3, 4), (1, 10)):
+        saved = []
+        for rank in range(world_size):
+            named = {"big": big, "small": small}
+            pipe = sf.mix(
+                {n: numbers(source(f, "indexed", rank=rank, world_size=world_size)) for n, f in named.items()}
+            )
+            loader = sf.Loader(pipe.batch(8), workers=0)
+            if states:
+                loader.load_state_dict(states)
+            batches, state = advance(loader, steps)
+            seen.update(flat(batches))
+            saved.append(state)
+        states = saved
+    assert max(seen[n] for n in range(400)) == 1
+    small_counts = [seen[n] for n in range(1000, 1005)]
+    assert min(small_counts) > 25 and max(small_counts) - min(small_counts) < 15
