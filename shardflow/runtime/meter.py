@@ -16,6 +16,11 @@ class Meter:
         self.peak_memory = 0
         self._since: float | None = None
 
+    def add_stage(self, name: str, items: int, seconds: float) -> None:
+        record = self.stages[name]
+        record[0] += items
+        record[1] += seconds
+
     def hold(self, holder: object, size: int) -> None:
         self.memory[holder] = size
         self.peak_memory = max(self.peak_memory, sum(self.memory.copy().values()))

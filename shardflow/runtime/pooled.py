@@ -141,8 +141,8 @@ class Pooled(Node):
     def _measure(self, outcome: Outcome, flight: _Flight) -> None:
         total = 1e-9
         for name, (items, seconds) in zip(self._names, outcome.timings):
-            record = self._runner.meter.stages[name]
-            record[0], record[1], total = record[0] + items, record[1] + seconds, total + seconds
+            self._runner.meter.add_stage(name, items, seconds)
+            total += seconds
         pace, count = self._pace, len(flight.chunk)
         pace.bytes_each = outcome.size // count
         room = min(_TASK_BYTES, self._runner.task_bytes // self._depth)

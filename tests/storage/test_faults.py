@@ -56,12 +56,12 @@ def test_faults_change_no_batch(folder, remote, relay, fault, index):
 
 
 @both_ways
-def test_a_cut_read_goes_on_at_its_offset(remote, relay, index):
+def test_a_cut_read_goes_on_at_its_offset(folder, remote, relay, index):
     pipe = sf.shards(remote, index=index, storage_options=relay.options)
     relay.fault = in_turn("cut", most=12)
     loader = sf.Loader(pipe, workers=0)
     assert len(list(loader)) == 120 and loader.stats()["retries"] >= 12
-    assert relay.bytes_sent(r"\.tar$") < 1.001 * 120 * (20_480 + 1536)
+    assert relay.bytes_sent(r"\.tar$") <= sum(path.stat().st_size for path in folder.glob("*.tar"))
 
 
 @both_ways

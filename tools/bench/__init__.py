@@ -1,0 +1,1 @@
+"""shardflow beside its peers. docs/performance.md describes the method."""
