@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
-SOURCES := pyproject.toml setup.py $(wildcard shardflow/fields/native/*)
+SOURCES := pyproject.toml setup.py $(wildcard shardflow/native/*.[ch])
 
 .PHONY: demo test test-gpu lint bench bench-gpu dist minio
 

@@ -4,14 +4,14 @@ import os
 
 from setuptools import Extension, setup
 
-NATIVE = "shardflow/fields/native"
+NATIVE = "shardflow/native"
 
 setup(
     ext_modules=[
         Extension(
-            "shardflow.fields._jpeg",
-            sources=[f"{NATIVE}/{name}.c" for name in ("module", "decode", "resize")],
-            depends=[f"{NATIVE}/decode.h", f"{NATIVE}/resize.h"],
+            "shardflow.native._c",
+            sources=[f"{NATIVE}/{name}.c" for name in ("module", "checksum", "decode", "resize", "tar")],
+            depends=[f"{NATIVE}/{name}.h" for name in ("checksum", "decode", "resize", "tar")],
             libraries=["jpeg", "m"],
             define_macros=[("Py_LIMITED_API", "0x030A0000")],
             # Without contraction every CPU computes the same filter weights. Without the last flag a

@@ -7,7 +7,6 @@ python examples/language_model.py web=3=shards/web code=1=shards/code
 
 import argparse
 
-import torch
 from common import ranks, say, train
 from torch import nn
 

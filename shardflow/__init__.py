@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from shardflow import compat, image
+    import shardflow.compat as compat
+    import shardflow.image as image
     from shardflow.errors import ShardflowError
     from shardflow.limits import Limits
     from shardflow.loader import Loader

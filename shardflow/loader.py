@@ -21,7 +21,7 @@ from shardflow.runtime.ending import AgreedEnding, Ending, require_store
 from shardflow.runtime.lane import mix_progress
 from shardflow.runtime.meter import Stats
 from shardflow.runtime.program import compile_recipe
-from shardflow.runtime.runner import IO_THREADS, MEMORY
+from shardflow.runtime.runner import MEMORY
 from shardflow.runtime.state import Position
 
 
@@ -53,7 +53,7 @@ class Loader:
     steps_per_epoch: cut the endless stream into passes of this many batches.
     prefetch: finished batches kept ready.
     memory: the budget for samples being read, worked on and queued.
-    io_threads: ranged reads at once.
+    io_threads: ranged reads at once; "auto" is 16, or for local files, one for each core.
     timeout: seconds to wait for a batch before raising an error that names the stuck stage.
     rank_timeout: seconds to wait for other ranks, where they must agree on the end of a pass.
     """
@@ -67,9 +67,9 @@ class Loader:
         device: Any = None,
         normalize: Normalize | None = None,
         steps_per_epoch: int | None = None,
-        prefetch: int = 4,
+        prefetch: int = 8,
         memory: int | str = MEMORY,
-        io_threads: int = IO_THREADS,
+        io_threads: int | str = "auto",
         timeout: float | None = None,
         rank_timeout: float = 600.0,
     ) -> None:
@@ -93,7 +93,7 @@ class Loader:
             resolve(device),
             parse_size(memory, "memory"),
             whole(prefetch, "prefetch"),
-            whole(io_threads, "io_threads"),
+            None if io_threads == "auto" else whole(io_threads, "io_threads"),
             timeout,
         )
         self._cursor = Cursor(self._program, self._settings)

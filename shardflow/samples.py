@@ -12,7 +12,7 @@ import torch.utils.data
 from shardflow.catalog.dataset import IndexOption, ShardSet
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.patterns import Source
-from shardflow.errors import Failure, SampleError
+from shardflow.errors import SampleError
 from shardflow.fields.images import RandomResizedCrop
 from shardflow.limits import DEFAULT_LIMITS, Limits
 from shardflow.stages import columns
@@ -117,6 +117,6 @@ class Samples(torch.utils.data.Dataset[Any]):
             decoded, failed = self._decode.apply(samples, context)
             for i, bad in failed.items():
                 assert bad
-                raise SampleError(str(Failure(blocks[i].shard, blocks[i].keys[0], *bad, blocks[i].starts[0])))
+                raise SampleError(str(blocks[i].failure(0, *bad)))
             samples = columns.rows(decoded)
         return list(map(self._transform, samples)) if self._transform else samples

@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shardflow import native
 from tests.support.minio import ENVIRONMENT, Minio, find_minio
 from tests.support.servers import Relay
 
@@ -43,11 +44,9 @@ def relay(minio):
 
 
 @pytest.fixture
-def native():
-    from shardflow.fields import images
-
-    require(images.native, "the JPEG extension is not built")
-    return images.native
+def extension():
+    require(native.extension, "the C extension is not built")
+    return native.extension
 
 
 @pytest.fixture(scope="session")

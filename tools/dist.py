@@ -21,7 +21,7 @@ JOB = """
 import pathlib, subprocess, sys, warnings
 from PIL import Image
 import shardflow as sf
-from shardflow.fields import images
+from shardflow import native
 
 assert sys.prefix in sf.__file__ and pathlib.Path(sf.__file__).with_name("py.typed").exists()
 for i in range(20):
@@ -31,8 +31,8 @@ subprocess.run([sys.prefix + "/bin/shardflow", "write", "photos", "shards", "--l
 with warnings.catch_warnings(record=True) as told:
     pipe = sf.shards("shards").shuffle().decode(jpg=sf.image.RandomResizedCrop(224)).to_tuple("jpg", "cls").batch(8)
 for mode in ("thread", "process"):
-    assert [tuple(x.shape) for x, _ in sf.Loader(pipe, device="auto", mode=mode)] == [(n, 3, 224, 224) for n in (8, 8, 4)]
-assert (bool(images.native), len(told)) == ((False, 1) if sys.argv[1] == "no-compiler" else (True, 0))
+    assert [x.shape for x, _ in sf.Loader(pipe, device="auto", mode=mode)] == [(n, 3, 224, 224) for n in (8, 8, 4)]
+assert (bool(native.extension), len(told)) == ((False, 1) if sys.argv[1] == "no-compiler" else (True, 0))
 assert sys.argv[1] != "wheel" or "shardflow.libs/libjpeg" in pathlib.Path("/proc/self/maps").read_text()
 print(sys.argv[1], "works on Python", sys.version.split()[0])
 """

@@ -1,4 +1,4 @@
-"""Fuzz the TAR walk, the index and manifest readers, or the JPEG extension under AddressSanitizer.
+"""Fuzz the TAR walk, the index and manifest readers, or JPEG decoding, with the C extension under AddressSanitizer.
 
 python -m tools.fuzz tar|index|jpeg [SECONDS] [SEED]
 
@@ -7,6 +7,7 @@ Inputs are mutations of sound ones. A finding stops the run, and the input is le
 
 import contextlib
 import gzip
+import importlib
 import io
 import os
 import random
@@ -16,11 +17,13 @@ import sysconfig
 import tarfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import msgpack
 import numpy as np
 from PIL import Image
 
+from shardflow import native
 from shardflow.archive import block
 from shardflow.archive.index import Index, build_index
 from shardflow.archive.tar import walk
@@ -79,6 +82,14 @@ def read_all(index, data, first=0):
     return block.cut(index, first, len(index), data, 0, "fuzz", None, True)
 
 
+def walked(data, extension):
+    with mock.patch.object(native, "extension", extension):
+        try:
+            return list(walk(io.BytesIO(data), "fuzz", DEFAULT_LIMITS))
+        except ShardflowError as error:
+            return str(error)
+
+
 def tar_cases(rng):
     """Whatever the walk accepts holds every file that tarfile finds, and reads back through its own index."""
     seeds = list(sound_tars())
@@ -89,6 +100,7 @@ def tar_cases(rng):
                 data[at + 148 : at + 156] = b"%06o\0 " % (sum(data[at : at + 148] + data[at + 156 : at + 512]) + 256)
         data = bytes(mutate(gzip.compress(data), rng) if rng.random() < 0.02 else data)
         yield data
+        assert walked(data, native.extension) == walked(data, None)
         with contextlib.suppress(ShardflowError):
             index = Index(build_index(io.BytesIO(data), "fuzz", DEFAULT_LIMITS)[0], "fuzz")
             assert set(read_all(index, data).failures) == set(index.faults)
@@ -149,8 +161,6 @@ def index_cases(rng):
 
 def jpeg_cases(rng):
     """No memory error, and both resize kernels give the same."""
-    import _jpeg
-
     seeds = []
     for _ in range(60):
         image = Image.fromarray(np.frombuffer(rng.randbytes(75), np.uint8).reshape(5, 5, 3))
@@ -167,7 +177,7 @@ def jpeg_cases(rng):
     while True:
         data = rng.choice(seeds)
         yield (data := data if rng.random() < 0.2 else bytes(mutate(data, rng, rng.choice([None, 200]))))
-        width, height = _jpeg.measure(data) or (0, 0)
+        width, height = native.extension.measure(data) or (0, 0)
         if 0 < width * height <= 4_000_000:
             (left, right), (top, bottom) = (
                 sorted(rng.choice([0, side, rng.uniform(0, side)]) for _ in "ab") for side in (width, height)
@@ -175,17 +185,18 @@ def jpeg_cases(rng):
             size = rng.choice([1, 8, rng.randint(1, 300)]), rng.choice([1, rng.randint(1, 100)])
             outs, flip = [np.zeros(3 * size[0] * size[1], np.uint8) for _ in "ab"], rng.random() < 0.5
             errors = [
-                _jpeg.decode(((data, (left, top, right, bottom), flip, *size, out.ctypes.data),), simd)
+                native.extension.decode(((data, (left, top, right, bottom), flip, *size, out.ctypes.data),), simd)
                 for simd, out in enumerate(outs)
             ]
             assert errors[0] == errors[1] and np.array_equal(*outs)
 
 
-def restart_under_sanitizer():
-    sources = sorted((ROOT / "shardflow/fields/native").glob("*.c"))
+def restart_under_sanitizer(folder):
+    folder.mkdir(exist_ok=True)
+    sources = sorted((ROOT / "shardflow/native").glob("*.c"))
     flags = ["-g", "-O2", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
     subprocess.run(
-        ["gcc", *flags, "-I", sysconfig.get_path("include"), *sources, "-ljpeg", "-lm", "-o", OUT / "_jpeg.so"],
+        ["gcc", *flags, "-I", sysconfig.get_path("include"), *sources, "-ljpeg", "-lm", "-o", folder / "_c.so"],
         check=True,
     )
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
@@ -193,15 +204,16 @@ def restart_under_sanitizer():
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",
         "PYTHONMALLOC": "malloc",
-        "PYTHONPATH": str(OUT),
+        "PYTHONPATH": str(folder),
     }
     os.execve(sys.executable, [sys.executable, "-m", "tools.fuzz", *sys.argv[1:]], os.environ | settings)
 
 
 def main(target, seconds=180, seed=0):
     OUT.mkdir(parents=True, exist_ok=True)
-    if target == "jpeg" and "libasan" not in os.environ.get("LD_PRELOAD", ""):
-        restart_under_sanitizer()
+    if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+        restart_under_sanitizer(OUT / target)
+    native.extension = importlib.import_module("_c")
     cases = {"tar": tar_cases, "index": index_cases, "jpeg": jpeg_cases}[target](random.Random(int(seed)))
     deadline = time.monotonic() + float(seconds)
     with open(OUT / f"{target}.input", "wb", buffering=0) as latest:

@@ -1,12 +1,14 @@
 """A run of samples held field by field, and cutting one out of a shard's bytes."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from shardflow import native
 from shardflow.archive.grouping import Sample, group
 from shardflow.archive.index import Index
 from shardflow.archive.pack import END
@@ -18,23 +20,43 @@ Keep = Callable[[str], bool] | None  # which fields to keep; None keeps all
 _MISMATCH = "its checksum is wrong"
 
 
+class Spans(NamedTuple):
+    """One field of a block's samples, still in the shard's bytes: sample `owners[i]` has `data[lows[i]:highs[i]]`."""
+
+    data: bytes
+    owners: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
+
+
 @dataclass
 class Block:
-    """Samples of one shard. A column holds None where a sample lacks the field."""
+    """Samples of one shard. A list holds None where a sample lacks the field."""
 
     shard: str
     keys: list[str]
-    starts: Sequence[int]
-    columns: dict[str, list[bytes | None]]
+    starts: np.ndarray
+    columns: dict[str, Spans | list[bytes | None]]
     failures: dict[int, Failure]
-    gaps: bool = False  # whether any column does
+    gaps: bool = False  # whether any sample lacks any field
 
     def __len__(self) -> int:
         return len(self.keys)
 
+    def column(self, field: str) -> list[bytes | None]:
+        column = self.columns[field]
+        if isinstance(column, Spans):
+            data, (owners, lows, highs) = column.data, (array.tolist() for array in column[1:])
+            values = {owner: data[low:high] for owner, low, high in zip(owners, lows, highs)}
+            column = self.columns[field] = list(map(values.get, range(len(self))))
+        return column
+
     def row(self, i: int) -> dict[str, object]:
-        fields = {field: column[i] for field, column in self.columns.items() if column[i] is not None}
+        fields = {field: value for field in self.columns if (value := self.column(field)[i]) is not None}
         return {"__key__": self.keys[i], "__url__": self.shard, **fields}
+
+    def failure(self, i: int, field: str | None, cause: str) -> Failure:
+        return Failure(self.shard, self.keys[i], field, cause, int(self.starts[i]))
 
 
 def from_samples(shard: str, samples: list[Sample], keep: Keep) -> Block:
@@ -42,7 +64,7 @@ def from_samples(shard: str, samples: list[Sample], keep: Keep) -> Block:
     return Block(
         shard,
         [sample.key for sample in samples],
-        [sample.start for sample in samples],
+        np.array([sample.start for sample in samples]),
         {name: [sample.fields.get(name) for sample in samples] for name in names if not keep or keep(name)},
         {i: sample.failure for i, sample in enumerate(samples) if sample.failure},
         any(len(sample.fields) < len(names) for sample in samples),
@@ -53,26 +75,26 @@ def cut(index: Index, first: int, stop: int, data: bytes, base: int, shard: str,
     """Samples first:stop, from `data`, the shard's bytes from offset `base` on."""
     count, starts = stop - first, index.starts[first:stop]
     members = slice(index.first[first], index.first[stop])
-    owners = np.repeat(np.arange(count), np.diff(index.first[first : stop + 1]))
-    lows = starts[owners] + index.offsets[members].astype(np.int64) - base
-    highs, ids = lows + index.sizes[members].astype(np.int64), index.field_ids[members].astype(np.int64)
-    block = Block(shard, index.keys(first, stop), starts.tolist(), {}, {})
-    for field_id in np.flatnonzero(np.bincount(ids)).tolist():
-        if keep and not keep(index.fields[field_id]):
-            continue
-        chosen = ids == field_id
-        column: list[bytes | None] = [data[a:b] for a, b in zip(lows[chosen].tolist(), highs[chosen].tolist())]
-        if not np.array_equal(owners[chosen], np.arange(count)):
-            column = list(map(dict(zip(owners[chosen].tolist(), column)).get, range(count)))
-            block.gaps = True
-        block.columns[index.fields[field_id]] = column
-    for i, (field, cause) in index.faults.items():
+    owners = np.repeat(np.arange(count), index.first[first + 1 : stop + 1] - index.first[first:stop])
+    lows = np.add(starts[owners] - base, index.offsets[members], dtype=np.int64, casting="unsafe")
+    highs, ids = np.add(lows, index.sizes[members], dtype=np.int64, casting="unsafe"), index.field_ids[members]
+    block = Block(shard, index.keys(first, stop), starts, {}, {})
+    for field, chosen in _by_field(index, ids):
+        if not keep or keep(field):
+            block.columns[field] = Spans(data, owners[chosen], lows[chosen], highs[chosen])
+            block.gaps |= not index.width and not np.array_equal(owners[chosen], np.arange(count))
+    for i, (culprit, cause) in index.faults.items():
         if first <= i < stop:
-            block.failures[i - first] = Failure(shard, block.keys[i - first], field, cause, int(index.starts[i]))
+            block.failures[i - first] = block.failure(i - first, culprit, cause)
     for i in mismatches(index, first, stop, data, base) if verify else ():
-        fields = ", ".join(index.fields[j] for j in ids[owners == i])
-        block.failures[i] = Failure(shard, block.keys[i], fields, _MISMATCH, block.starts[i])
+        block.failures[i] = block.failure(i, ", ".join(index.fields[j] for j in ids[owners == i]), _MISMATCH)
     return block
+
+
+def _by_field(index: Index, ids: np.ndarray) -> list[tuple[str, slice | np.ndarray]]:
+    if index.width:
+        return [(field, slice(i, None, index.width)) for i, field in enumerate(index.fields)]
+    return [(index.fields[i], ids == i) for i in np.unique(ids).tolist()]
 
 
 def refuse_stale(block: Block, index: Index, first: int, data: bytes, base: int) -> None:
@@ -89,10 +111,13 @@ def refuse_stale(block: Block, index: Index, first: int, data: bytes, base: int)
 
 def mismatches(index: Index, first: int, stop: int, data: bytes, base: int) -> list[int]:
     """Which of samples first:stop fail their checksum, counted from `first`."""
-    view = memoryview(data)
-    spans = zip((index.starts[first:stop] - base).tolist(), (index.ends[first:stop] - base).tolist())
-    found = np.array([xxh3_64_intdigest(view[a:b]) for a, b in spans], np.uint64)
-    return np.flatnonzero(found != index.checksums[first:stop]).tolist()
+    rows = np.empty((stop - first, 3), np.uint64)
+    rows[:, 0], rows[:, 1] = index.starts[first:stop] - base, index.ends[first:stop] - base
+    rows[:, 2] = index.checksums[first:stop]
+    if native.extension and native.extension.checksums_hold(data, rows.tobytes()):
+        return []
+    view, samples = memoryview(data), enumerate(zip(*rows.T.tolist()))
+    return [i for i, (start, end, checksum) in samples if xxh3_64_intdigest(view[start:end]) != checksum]
 
 
 def _holds_another(data: bytes, key: str) -> bool:

@@ -44,22 +44,20 @@ def refuse_special(shard: str, member: Member) -> ShardError:
     )
 
 
-def group(members: Iterable[Member], shard: str) -> Iterator[Sample]:
-    """A sample is given only once the next member, or the end marker, shows that it is whole."""
+def _runs(members: Iterable[Member], shard: str) -> Iterator[Sample]:
     sample: Sample | None = None
-    seen: dict[str, tuple[str, ...]] = {}
-    layouts: dict[tuple[str, ...], tuple[str, ...]] = {}  # so that `seen` holds each layout once
     for member in members:
         name, start, offset, data, special = member
-        parts = split_name(name)
-        if not parts:
-            continue
+        key, dot, field = name.partition(".")
+        if not (key and dot) or key[-1] == "/" or "/" in field or "__" in name:  # the first dot may not be the one
+            if not (parts := split_name(name)):
+                continue
+            key, field = parts
         if special:
             raise refuse_special(shard, member)
-        key, field = parts
+        field = field.lower()
         if sample is None or key != sample.key:
             if sample is not None:
-                _check_scattered(sample, seen, layouts, shard)
                 yield sample
             sample = Sample(key, start)
         if field in sample.fields or field in RESERVED:
@@ -70,18 +68,21 @@ def group(members: Iterable[Member], shard: str) -> Iterator[Sample]:
             sample.offsets.append(offset)
         sample.end = offset + len(data)
     if sample is not None:
-        _check_scattered(sample, seen, layouts, shard)
         yield sample
 
 
-def _check_scattered(
-    sample: Sample, seen: dict[str, tuple[str, ...]], layouts: dict[tuple[str, ...], tuple[str, ...]], shard: str
-) -> None:
-    layout = tuple(sample.fields)
-    earlier = seen.get(sample.key)
-    if earlier is not None and sample.fields.keys().isdisjoint(earlier):
-        raise ShardError(
-            f'{shard}: at byte {sample.start:,}: the members of sample "{sample.key}" are not next to each other '
-            f"({', '.join(earlier)} came earlier, {', '.join(layout)} here); `shardflow write SRC DEST` regroups them"
-        )
-    seen[sample.key] = layouts.setdefault(layout, layout)
+def group(members: Iterable[Member], shard: str) -> Iterator[Sample]:
+    """A sample is given only once the next member, or the end marker, shows that it is whole."""
+    seen: dict[str, frozenset[str]] = {}
+    layout: frozenset[str] = frozenset()  # shared from sample to sample, so that `seen` stays small
+    for sample in _runs(members, shard):
+        if sample.fields.keys() != layout:
+            layout = frozenset(sample.fields)
+        earlier = seen.setdefault(sample.key, layout)
+        if earlier is not layout and earlier.isdisjoint(layout):
+            raise ShardError(
+                f'{shard}: at byte {sample.start:,}: the members of sample "{sample.key}" are not next to each other '
+                f"({', '.join(sorted(earlier))} came earlier, {', '.join(sample.fields)} here); "
+                "`shardflow write SRC DEST` regroups them"
+            )
+        yield sample

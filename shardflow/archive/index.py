@@ -124,6 +124,10 @@ class Index:
         inside = reach <= np.repeat(self.ends - self.starts, members)
         if not inside.all() or (self.ends > np.append(self.starts[1:], self.size)).any():
             raise ValueError("its samples overlap, or lie outside the shard")
+        # Usually every sample has all fields, in one order. Then this is their number, and otherwise 0.
+        width = len(self.fields)
+        alike = width and (members == width).all() and (self.field_ids.reshape(-1, width) == np.arange(width)).all()
+        self.width = width if alike else 0
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Protocol
 from zlib import adler32
 
+from shardflow import native
 from shardflow.errors import ShardError
 from shardflow.limits import Limits, MiB
 
@@ -80,6 +81,10 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Itera
     buffer, base, at, start = b"", offset, 0, offset  # `base` is the offset of buffer[0]
     overrides: dict[bytes, bytes] = {}
     while True:
+        if native.extension and start == base + at and limits.header >= 512:
+            plain, at = native.extension.members(buffer, at, base, min(limits.member, 2**62))
+            yield from plain
+            start = base + at
         if len(buffer) - at < 512:
             buffer, base, at = _fill(stream, buffer[at:], 512), base + at, 0
         header = buffer[at : at + 512]

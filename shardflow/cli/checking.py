@@ -49,16 +49,16 @@ class _Check:
                 raise ShardError(f'{urls.redact(shard.url)}: sample "{sample.key}" is not in the index')
 
     def _undecodable(self, block: Block) -> Iterator[Failure]:
-        for field, column in block.columns.items():
+        for field in block.columns:
             decoder = decoder_for(field)
-            for i, data in enumerate(column):
+            for i, data in enumerate(block.column(field)):
                 if decoder and data is not None and i not in block.failures:
                     try:
                         decoder.one(data, 0, self.shards.limits)
                     except NeedsPickle:
                         break
                     except Exception as error:
-                        yield Failure(block.shard, block.keys[i], field, base.cause(error), block.starts[i])
+                        yield block.failure(i, field, base.cause(error))
 
 
 def verify(shards: ShardSet, decode: bool, workers: int, as_json: bool) -> bool:

@@ -41,7 +41,8 @@ def _from_indexes(shards: ShardSet) -> _Tally:
         tally.payload.update(dict(zip(index.fields, map(int, np.bincount(ids, index.sizes)))))
     for number in _spread(numbers, _LABEL_SHARDS) if "cls" in tally.present else ():
         stop = min(next(reader.spans(number))[1], _LABELS_EACH)
-        tally.labels.append(reader.read(number, 0, stop).columns.get("cls", []))
+        block = reader.read(number, 0, stop)
+        tally.labels.append(block.column("cls") if "cls" in block.columns else [])
     return tally
 
 

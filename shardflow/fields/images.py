@@ -11,22 +11,17 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from shardflow import native
 from shardflow.fields import pillow
 from shardflow.fields.base import Decoder, Seeds, cause
 from shardflow.fields.pillow import Box
 from shardflow.limits import DEFAULT_LIMITS, Limits, one_of, whole
 
-native: Any
-try:
-    import shardflow.fields._jpeg as native
-except ImportError:
-    native = None
-
 
 @functools.cache
 def _tell_of_slow_path() -> None:
     warnings.warn(
-        "shardflow's JPEG extension is not built, so Pillow decodes images, at about half the speed. Install a C "
+        "shardflow's C extension is not built, so Pillow decodes images, at about half the speed. Install a C "
         "compiler and libjpeg-turbo's headers (Debian and Ubuntu: apt install gcc libjpeg-dev; macOS: brew install "
         "jpeg-turbo), then install shardflow again with pip's --force-reinstall --no-deps --no-cache-dir.",
         stacklevel=4,
@@ -47,7 +42,7 @@ class _ImageDecoder(Decoder):
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
     def _native_size(self, data: bytes, limits: Limits) -> tuple[int, int] | None:
-        size = native and native.measure(data)
+        size = native.extension and native.extension.measure(data)
         if not size or (self.exif and pillow.is_rotated(pillow.open_image(data, limits))):
             return None
         pillow.check_pixels(size[0], size[1], limits)
@@ -69,7 +64,7 @@ class Decode(_ImageDecoder):
         if not size:
             return pillow.whole(data, self.mode, self.exif, limits)
         out = np.empty((3, size[1], size[0]), np.uint8)
-        if error := native.decode(((data, (0, 0, *size), False, *size, out.ctypes.data),))[0]:
+        if error := native.extension.decode(((data, (0, 0, *size), False, *size, out.ctypes.data),))[0]:
             raise ValueError(f"the JPEG is damaged: {error}")
         return out
 
@@ -78,7 +73,7 @@ class _Crop(_ImageDecoder):
     def __init__(self, size: int | Sequence[int], exif: bool) -> None:
         height, width = size if isinstance(size, Sequence) else (size, size)
         self.size, self.exif = (whole(height, "size"), whole(width, "size")), exif
-        if not native:
+        if not native.extension:
             _tell_of_slow_path()
 
     def _choose(self, width: int, height: int, seed: int) -> tuple[Box, bool]:
@@ -104,7 +99,7 @@ class _Crop(_ImageDecoder):
             except Exception as error:
                 failed[i] = cause(error)
         if jobs:
-            errors = native.decode(tuple(jobs.values()))
+            errors = native.extension.decode(tuple(jobs.values()))
             failed |= {i: f"the JPEG is damaged: {error}" for i, error in zip(jobs, errors) if error}
         return out, failed
 

@@ -1,5 +1,6 @@
 """The program that a worker process runs."""
 
+import gc
 import os
 import pickle
 import selectors
@@ -51,6 +52,7 @@ def main(parent: int, descriptors: list[tuple[int, int]]) -> None:
                 message = channel.receive()
                 if handler is None:
                     handler, result = pickle.loads(message), None
+                    gc.freeze()  # or each full collection would walk through all of torch
                 else:
                     result = handler(message, channel.report)
                 sys.stdout.flush()  # we end by being killed

@@ -25,7 +25,7 @@ class Settings:
     device: torch.device | None
     memory: int
     prefetch: int
-    io_threads: int
+    io_threads: int | None
     timeout: float | None
 
 

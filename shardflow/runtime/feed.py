@@ -44,6 +44,7 @@ def outputs(
     program: Program, runner: Runner, handoff: Handoff, epoch: int, states: States, skip: int = 0, padding: bool = False
 ) -> Generator[Output, None, None]:
     """Goes on into the following epochs. With `padding`, goes round the same one, with every item marked as padding."""
+    weigh = columns.Scale()
     while True:
         runner.budget = Budget(runner.meter.counts)
         with contextlib.closing(open_chain(program, runner, epoch, states)) as chain:
@@ -51,7 +52,7 @@ def outputs(
                 chain.skip(skip)
             last = False
             while not last and (chunk := chain.pull(CHUNK)):
-                items, size, last = columns.rows(chunk.items), columns.weigh(chunk.items), chain.left() == 0
+                items, size, last = columns.rows(chunk.items), weigh(chunk.items), chain.left() == 0
                 if program.options.uneven == "mask":
                     masks = map(validity, chunk.addresses)
                     items = [(item, _mask(cleared(valid) if padding else valid)) for item, valid in zip(items, masks)]

@@ -35,10 +35,6 @@ class _Piece:
         self.shelf, self.count, self.size, self.taken = shelf, count, size, 0
         self.reads: list[tuple[Task, int]] = []
 
-    @property
-    def held(self) -> int:
-        return self.size * (self.count - self.taken) // self.count
-
 
 class Indexed(Lane):
     def __init__(self, program: Program, runner: Runner, shuffling: Shuffling, epoch: int, state: State | None) -> None:
@@ -51,7 +47,6 @@ class Indexed(Lane):
         self._unplanned: split.Ranges | None = None
         self._first_plan: split.Ranges = []
         self._cap: int | None = None
-        self._next_look = 0
 
     def _window(self, address: int) -> Window:
         epoch, lanes, position = locate(address)
@@ -71,11 +66,11 @@ class Indexed(Lane):
         table, reader = self._table, self._runner.reader(self._shards)
         blocks, samples = window.samples(positions)
         numbers, sample_bytes = table.firsts[window.shards][blocks] + samples, self._sample_bytes(window)[blocks]
-        shelf = Shelf(hashing.keys(hashing.key("sample", self._program.options.seed, epoch), numbers))
-        piece = _Piece(shelf, len(positions), int(sample_bytes.sum()))
         slots = np.argsort(numbers)
         blocks, samples = blocks[slots], samples[slots]
         breaks = np.flatnonzero((np.diff(blocks) != 0) | ((np.diff(samples) - 1) * sample_bytes[slots][1:] > _GAP)) + 1
+        shelf = Shelf(hashing.keys(hashing.key("sample", self._program.options.seed, epoch), numbers), len(breaks) + 1)
+        piece = _Piece(shelf, len(positions), int(sample_bytes.sum()))
         steps = block_samples(table.counts[window.shards], table.sizes[window.shards], self._shuffling.block_bytes)
 
         def read(number: int, shard: int, step: int, wanted: np.ndarray, places: np.ndarray) -> None:
@@ -151,7 +146,7 @@ class Indexed(Lane):
                     notes[key]._begin()
                 node = notes[key]
             pieces = [*self._pieces, *(node._pieces if node is not self else ())]
-            held = sum(piece.held for piece in pieces)
+            held = sum(piece.size for piece in pieces)
             if not node._plan(held, pieces[1:], needed=not self._pieces and node is self):
                 self._runner.meter.hold(self._program, held)
                 return
@@ -159,10 +154,8 @@ class Indexed(Lane):
     def pull(self, most: int) -> Chunk | None:
         if self._allowed <= 0:
             return None
-        # Looking for room costs more than a chunk of small samples, so it is done a few times a piece.
-        if not self._pieces or self._pieces[0].taken >= self._next_look:
+        if not self._pieces or not self._pieces[0].taken:  # room is made only by finishing a piece
             self._read_ahead()
-            self._next_look = self._pieces[0].taken + self._pieces[0].count // 8 + most
         piece = self._pieces[0]
         self._await(piece)
         addresses = self.advance(min(most, piece.count - piece.taken))
@@ -170,7 +163,6 @@ class Indexed(Lane):
         piece.taken += len(chunk)
         if piece.taken == piece.count:
             self._pieces.popleft()
-            self._next_look = 0
         self._runner.meter.counts["samples_read"] += len(chunk)
         return chunk
 

@@ -17,7 +17,7 @@ from shardflow.runtime.failures import Record
 from shardflow.runtime.feed import Feed, Output, outputs
 from shardflow.runtime.meter import Meter
 from shardflow.runtime.program import Program
-from shardflow.runtime.runner import IO_THREADS, MEMORY, Runner
+from shardflow.runtime.runner import MEMORY, Runner
 from shardflow.runtime.workers import Workers
 
 _PREFETCH_FACTOR = 2  # DataLoader's default, which a worker cannot see
@@ -74,7 +74,6 @@ class PipelineIterator:
             Workers(self._program, 0, "thread", seed_globals=self._in_worker),
             self._meter,
             memory=MEMORY // workers,
-            io_threads=max(4, IO_THREADS // workers),
             worker=self._worker,
             snapshots=True,
         )

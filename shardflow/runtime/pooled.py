@@ -19,6 +19,7 @@ from shardflow.stages.segment import Outcome, Segment, Work
 
 _TASK_BYTES, _TASK_SECONDS = 8 * MiB, 0.1
 _LARGEST_TASK = 1024
+_TRIVIAL_SECONDS = 15e-6
 _STAND_IN_ATTEMPTS = 100
 
 
@@ -35,6 +36,7 @@ class _Pace:
 
     def __init__(self) -> None:
         self.items, self.bytes_each = 1, 0
+        self.trivial = False  # built-in work so light that it holds the GIL, and a thread would only add its overhead
 
 
 class Pooled(Node):
@@ -50,6 +52,8 @@ class Pooled(Node):
         self._pooled = runner.workers.is_pooled(segment)
         self._depth = 2 * runner.workers.count + 1 if self._pooled else 1
         self._pace: _Pace = runner.notes.setdefault(id(segment), _Pace())
+        self._may_inline = runner.workers.in_threads(segment) and not any(stage.user for stage in segment.stages)
+        self._weigh_input, self._weigh_output = columns.Scale(), columns.Scale()
         self._drops = program.drops(segment)
         self._names = [f"{program.name}{stage!r}" for stage in segment.stages]
         self._watch = Watch(upstream, " or ".join(repr(s) for s in segment.stages if s.filters) or 'errors="skip"')
@@ -69,13 +73,14 @@ class Pooled(Node):
         early, work = chunk.failures, chunk
         if early:
             work = chunk.select([i for i in range(len(chunk)) if i not in early])
-        message = Work(work.items, work.seeds, [origin[1] for origin in work.origins], filters)
-        size = columns.weigh(work.items)
+        message = Work(work.items, work.seeds, work.keys(), filters)
+        size = self._weigh_input(work.items)
         if self._segment.collates:
-            chunk = Chunk([], [[BATCH, chunk.addresses]], chunk.seeds[:1], chunk.origins[:1])
+            origins = chunk.origins
+            chunk = Chunk([], [[BATCH, chunk.addresses]], chunk.seeds[:1], columns.Deferred(lambda: origins[:1], 1))
         else:
             chunk = Chunk([], chunk.addresses, chunk.seeds, chunk.origins)
-        if self._pooled:
+        if self._pooled and not self._pace.trivial:
             return _Flight(chunk, early, self._runner.workers.submit(self._segment, message), size)
         return _Flight(chunk, early, self._runner.workers.run(self._segment, message, self._report), size)
 
@@ -93,6 +98,8 @@ class Pooled(Node):
             and (not self._flights or held < self._runner.task_bytes)
         ):
             first = self._flights[0].result if self._flights else None
+            if isinstance(first, Outcome):
+                break
             if added >= 2 and isinstance(first, Task) and first.done():  # someone may be waiting for it
                 break
             try:
@@ -144,9 +151,12 @@ class Pooled(Node):
             self._runner.meter.add_stage(name, items, seconds)
             total += seconds
         pace, count = self._pace, len(flight.chunk)
-        pace.bytes_each = outcome.size // count
+        if self._may_inline and count >= 8:
+            pace.trivial = total / count < _TRIVIAL_SECONDS * (4 if pace.trivial else 1)
+        size = self._weigh_output(outcome.items)
+        pace.bytes_each = size // count
         room = min(_TASK_BYTES, self._runner.task_bytes // self._depth)
-        most = min(room * count / (flight.size + outcome.size + 1), _TASK_SECONDS * count / total, _LARGEST_TASK)
+        most = min(room * count / (flight.size + size + 1), _TASK_SECONDS * count / total, _LARGEST_TASK)
         pace.items = max(1, int(min(most, max(pace.items, 8 * count))))
 
     def pull(self, most: int) -> Chunk | None:

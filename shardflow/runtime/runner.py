@@ -9,16 +9,18 @@ from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.reader import Reader
 from shardflow.limits import GiB, MiB
 from shardflow.plan.split import Layout
+from shardflow.pools.cores import cores_per_rank
 from shardflow.pools.threads import Task, Threads
 from shardflow.runtime.failures import Budget
 from shardflow.runtime.meter import Meter
 from shardflow.runtime.program import Program
 from shardflow.runtime.recipe import Shards
 from shardflow.runtime.workers import Workers
+from shardflow.storage import urls
 from shardflow.storage.backend import wait
 
 MEMORY = GiB
-IO_THREADS = 16
+_REMOTE_READS = 16
 
 
 class Runner:
@@ -32,7 +34,7 @@ class Runner:
         meter: Meter | None = None,
         *,
         memory: int = MEMORY,
-        io_threads: int = IO_THREADS,
+        io_threads: int | None = None,
         worker: tuple[int, int] = (0, 1),
         snapshots: bool = False,
         next_pass: bool = False,
@@ -51,7 +53,7 @@ class Runner:
         self.read_bytes = memory * 5 // 8 // self.sources
         self.task_bytes = memory * 3 // 16 // max(1, len(self.workers.pooled))
         self.queue_bytes = memory * 3 // 16
-        self._io_threads = max(1, min(io_threads, memory // (16 * MiB)))
+        self._program, self._io_threads, self._most_reads = program, io_threads, max(1, memory // (16 * MiB))
         self._io: Threads | None = None
         self._readers: dict[int, Reader] = {}
 
@@ -61,8 +63,20 @@ class Runner:
         return self._readers[id(shards)]
 
     def fetch(self, read: Callable[[], Any]) -> Task:
-        self._io = self._io or Threads(self._io_threads, lambda _, call, task: call(), "io")
+        if not self._io:
+            count = min(self._io_threads or self._fitting_reads(), self._most_reads)
+            self._io = Threads(count, lambda _, call, task: call(), "io")
         return self._io.submit(read)
+
+    def _fitting_reads(self) -> int:
+        """A local read is mostly a copy, and more of those than cores only evict each other from the CPU's cache."""
+        tables = (member.source.shards.table for member in self._program.family() if isinstance(member.source, Shards))
+        local = all(
+            urls.scheme(shard.url) == "file"
+            for table in tables
+            for shard in table.shards[:: len(table.shards) - 1 or 1]
+        )
+        return max(2, min(_REMOTE_READS, cores_per_rank() if local else _REMOTE_READS) // self.worker[1])
 
     def wait(self, task: Task, kind: str, doing: Callable[[], str]) -> Any:
         if not task.done():

@@ -187,7 +187,7 @@ class Streamed(Node):
         slots = np.arange(len(places))
         if order is not None:
             places, slots[order] = places[order], slots.copy()
-        shelf, at = Shelf(hashing.keys(hashing.key("sample", self._program.options.seed, epoch), places)), 0
+        shelf, at = Shelf(hashing.keys(hashing.key("sample", self._program.options.seed, epoch), places), len(runs)), 0
         for number, (run, picks) in enumerate(runs):
             shelf.put(number, run.block, picks, slots[at : at + len(picks)])
             at += len(picks)

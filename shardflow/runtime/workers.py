@@ -37,6 +37,9 @@ class Workers:
     def is_pooled(self, segment: Segment) -> bool:
         return id(segment) in self.pooled
 
+    def in_threads(self, segment: Segment) -> bool:
+        return self._in_process.get(id(segment)) is False
+
     def start(self) -> None:
         for in_process in set(self._in_process.values()) - self._pools.keys():
             segments = {key: segment for key, segment in self.pooled.items() if self._in_process[key] == in_process}

@@ -10,7 +10,7 @@ import numpy as np
 from shardflow.errors import Failure
 from shardflow.stages import columns
 from shardflow.stages.addresses import Address
-from shardflow.stages.columns import Column
+from shardflow.stages.columns import Column, Deferred
 
 Origin = tuple[str, str, int | None]  # the shard, key and offset of an item's first sample
 
@@ -29,7 +29,7 @@ class Chunk:
     items: Column
     addresses: list[Address]
     seeds: np.ndarray
-    origins: list[Origin]
+    origins: list[Origin] | Deferred
     failures: dict[int, Failure] = field(default_factory=dict)  # set only by a source
 
     def __len__(self) -> int:
@@ -45,6 +45,10 @@ class Chunk:
             chunk.failures = {new: self.failures[old] for new, old in enumerate(places) if old in self.failures}
         return chunk
 
+    def keys(self) -> Deferred:
+        origins = self.origins
+        return Deferred(lambda: [origin[1] for origin in origins], len(origins))
+
     def split(self) -> list[Item]:
         return list(map(Item, columns.rows(self.items), self.addresses, self.seeds.tolist(), self.origins))
 
@@ -57,11 +61,12 @@ class Chunk:
     def join(chunks: Sequence["Chunk"]) -> "Chunk":
         if len(chunks) == 1:
             return chunks[0]
+        origins = [chunk.origins for chunk in chunks]
         starts = itertools.accumulate(map(len, chunks), initial=0)
         return Chunk(
             columns.concatenate([chunk.items for chunk in chunks]),
             list(itertools.chain.from_iterable(chunk.addresses for chunk in chunks)),
             np.concatenate([chunk.seeds for chunk in chunks]),
-            list(itertools.chain.from_iterable(chunk.origins for chunk in chunks)),
+            Deferred(lambda: list(itertools.chain.from_iterable(origins)), sum(map(len, origins))),
             {start + i: failure for start, chunk in zip(starts, chunks) for i, failure in chunk.failures.items()},
         )

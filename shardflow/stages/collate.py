@@ -53,6 +53,9 @@ class _Collator:
             return self.records(column, path)
         if type(column) is Objects:
             return columns.rows(column) if self.reversible else list(column)
+        assert isinstance(column, list)
+        if type(column[0]) in (str, bytes):
+            return column
         kinds = set(map(type, column))
         if kinds & UNMARK.keys() or type(None) in kinds:
             return column if self.reversible else columns.recast(column, UNMARK)
@@ -140,7 +143,7 @@ class pad_collate:
         return _collate(self, list(samples), [f"number {i}" for i in range(len(samples))], False)
 
 
-def _collate(padding: pad_collate | None, items: Column, keys: list[str], reversible: bool) -> Any:
+def _collate(padding: pad_collate | None, items: Column, keys: Sequence[str], reversible: bool) -> Any:
     collator = _Collator(reversible)
     if padding:
         collator = _Padder()

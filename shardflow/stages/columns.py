@@ -5,7 +5,7 @@ A column is a list of items, or one of the classes here. `rows` gives the items 
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,32 @@ class Records:
         return dict(zip(self.names or (), self.columns))
 
 
-Column = list[Any] | Stack | Records
+class Deferred(Sequence[Any]):
+    """A list that is made when it is first looked at. Most pipelines never look at keys."""
+
+    def __init__(self, make: Callable[[], list[Any]], count: int) -> None:
+        self._make, self._count = make, count
+        self._values: list[Any] | None = None
+
+    def values(self) -> list[Any]:
+        if self._values is None:
+            self._values = self._make()
+        return self._values
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, where: Any) -> Any:
+        return self.values()[where]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.values(),)
+
+
+Column = list[Any] | Deferred | Stack | Records
 
 
 def dicts(columns: dict[Any, Column]) -> Records:
@@ -81,6 +106,8 @@ def rows(column: Column) -> list[Any]:
     if isinstance(column, Stack):
         copies = [row.copy() for row in column.array]  # a view would keep all the others alive
         return list(map(torch.from_numpy, copies)) if column.tensors else copies
+    if isinstance(column, Deferred):
+        return column.values()
     return recast(column, _MARK) if type(column) is Objects else column
 
 
@@ -107,6 +134,8 @@ def concatenate(parts: Sequence[Any]) -> Column:
         return [item for part in parts for item in rows(part)]
     if isinstance(first, Records):
         return Records(first.names, [concatenate(same) for same in zip(*(part.columns for part in parts))])
+    if isinstance(first, Deferred):
+        return Deferred(lambda: list(itertools.chain.from_iterable(parts)), sum(map(len, parts)))
     if isinstance(first, Stack):
         return Stack(np.concatenate([part.array for part in parts]), first.tensors)
     return type(first)(itertools.chain.from_iterable(parts))
@@ -125,7 +154,7 @@ def as_records(items: Column) -> Column:
 
 def compact(items: Column) -> Column:
     """The same items in the form that is cheapest to send to another process and to batch."""
-    items = as_records(items)
+    items = as_records(items.values() if isinstance(items, Deferred) else items)
     if isinstance(items, Records):
         return Records(items.names, list(map(compact, items.columns)))
     if type(items) is not list or not items or len(kinds := set(map(type, items))) > 1:
@@ -156,6 +185,8 @@ def weigh(value: Any, depth: int = 0) -> int:
         return sum(weigh(part, depth) for part in value.columns)
     if isinstance(value, dict):
         return 64 * len(value) + (sum(weigh(item, depth + 1) for item in value.values()) if depth < 6 else 0)
+    if isinstance(value, Deferred):
+        return 64 * len(value)
     if isinstance(value, Stack):
         return value.array.nbytes
     if isinstance(value, (np.ndarray, torch.Tensor)):
@@ -163,3 +194,17 @@ def weigh(value: Any, depth: int = 0) -> int:
     if hasattr(value, "getbands"):  # a Pillow image
         return 4 * value.width * value.height
     return sys.getsizeof(value)
+
+
+class Scale:
+    """Weighs a stream of columns. While they are light, most are taken to be like the last one that was weighed."""
+
+    def __init__(self) -> None:
+        self._each, self._trusted = 0.0, 0
+
+    def __call__(self, items: Column) -> int:
+        if self._trusted and self._each * len(items) < 2 << 20:
+            self._trusted -= 1
+        elif len(items):
+            self._each, self._trusted = weigh(items) / len(items), 15
+        return int(self._each * len(items))

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class Context:
     """What a stage is given besides the items."""
 
     seeds: np.ndarray  # one for each item, and different for each stage
-    keys: list[str]
+    keys: Sequence[str]
     limits: Limits
     seed_globals: bool
 
@@ -131,7 +131,7 @@ def all_bad(context: Context, reason: Bad) -> tuple[Column, Removed]:
 class Work(NamedTuple):
     items: Column
     seeds: np.ndarray
-    keys: list[str]
+    keys: Sequence[str]
     filters: bool
 
 
@@ -141,7 +141,6 @@ class Outcome:
     kept: list[int] | None = None  # None if all were
     bad: dict[int, tuple[int, Bad]] = field(default_factory=dict)  # position -> stage and reason
     timings: list[tuple[int, float]] = field(default_factory=list)  # items in and seconds, for each stage
-    size: int = 0
 
 
 @dataclass
@@ -164,7 +163,7 @@ class Segment:
             context = Context(hashing.keys(salt, seeds) if stage.heavy else seeds, keys, self.limits, seed_globals)
             outcome.items, removed = stage.apply(outcome.items, context)
             if self.collates and not number:
-                seeds, keys = seeds[:1], keys[:1]
+                seeds = seeds[:1]  # and the first sample's key names the batch
             if removed:
                 positions = outcome.kept or range(len(seeds))
                 outcome.bad |= {positions[i]: (number, reason) for i, reason in removed.items() if reason}
@@ -172,5 +171,4 @@ class Segment:
                 outcome.items, outcome.kept = columns.select(outcome.items, chosen), [positions[i] for i in chosen]
                 seeds, keys = seeds[chosen], [keys[i] for i in chosen]
             outcome.timings.append((count, time.perf_counter() - started))
-        outcome.size = columns.weigh(outcome.items)
         return outcome

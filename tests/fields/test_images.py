@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
 import shardflow as sf
+from shardflow import native
 from shardflow.fields import images
 from tests.support.data import jpeg, numbered, picture, saved
 
@@ -36,9 +37,9 @@ KINDS = {
 @pytest.fixture(params=["extension", "pillow"])
 def either(request, monkeypatch):
     if request.param == "extension":
-        request.getfixturevalue("native")
+        request.getfixturevalue("extension")
     else:
-        monkeypatch.setattr(images, "native", None)
+        monkeypatch.setattr(native, "extension", None)
         monkeypatch.setattr(images, "_tell_of_slow_path", lambda: None)
 
 
@@ -64,7 +65,7 @@ def test_every_kind_is_close_to_pillow(either, kind):
 
 
 @given(st.data())
-def test_any_box_equals_the_plain_kernel_and_is_close_to_pillow(native, data):
+def test_any_box_equals_the_plain_kernel_and_is_close_to_pillow(extension, data):
     width, height, out_width, out_height = (data.draw(st.integers(1, most)) for most in (150, 150, 70, 70))
     left, top = data.draw(st.integers(0, width - 1)), data.draw(st.integers(0, height - 1))
     box = left, top, data.draw(st.integers(left + 1, width)), data.draw(st.integers(top + 1, height))
@@ -72,7 +73,7 @@ def test_any_box_equals_the_plain_kernel_and_is_close_to_pillow(native, data):
     options = {"subsampling": data.draw(st.integers(0, 2)), "progressive": data.draw(st.booleans())}
     file, outs = saved(Image.fromarray(noise), **options), np.empty((2, 3, out_height, out_width), np.uint8)
     for simd, out in enumerate(outs):
-        assert native.decode(((file, box, flip, out_width, out_height, out.ctypes.data),), simd) == [""]
+        assert extension.decode(((file, box, flip, out_width, out_height, out.ctypes.data),), simd) == [""]
     assert np.array_equal(*outs)
     if box[2] - left < 2 * out_width or box[3] - top < 2 * out_height:  # so that it was decoded at full scale
         expected = chw(rgb(file).resize((out_width, out_height), Image.Resampling.BILINEAR, box))
@@ -152,7 +153,7 @@ BAD = {
 
 
 @pytest.mark.parametrize("case", [*BAD, "giant"])
-def test_bad_images_are_bad_samples(native, tmp_path, case):
+def test_bad_images_are_bad_samples(extension, tmp_path, case):
     settings = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
     folder = numbered(tmp_path, 1, jpg=lambda i: BAD.get(case, giant()))
     for decoder in (sf.image.Decode(), sf.image.CenterCrop(8, resize=64)):
@@ -162,7 +163,7 @@ def test_bad_images_are_bad_samples(native, tmp_path, case):
 
 
 def test_without_the_extension_the_user_is_told_once(monkeypatch):
-    monkeypatch.setattr(images, "native", None)
+    monkeypatch.setattr(native, "extension", None)
     images._tell_of_slow_path.cache_clear()
     with pytest.warns(UserWarning, match="libjpeg") as told:
         sf.image.CenterCrop(8), sf.image.RandomResizedCrop(8)

@@ -1,5 +1,6 @@
 """Promises 1 to 4 and 6, over random shards, ranks, batch sizes and workers."""
 
+import itertools
 import tracemalloc
 from collections import Counter
 
@@ -177,7 +178,7 @@ def test_shuffle_n_widens_the_window(tmp_path):
 
     def neighbours(pipe):
         numbers = flat(list(pipe.decode().to_tuple("cls")))
-        return sum(a // 4 == b // 4 for a, b in zip(numbers, numbers[1:]))
+        return sum(a // 4 == b // 4 for a, b in itertools.pairwise(numbers))
 
     assert neighbours(source.shuffle()) > 60
     assert neighbours(source.shuffle(100)) < 20

@@ -30,7 +30,7 @@ def _main(function, rank, world_size, port, folder):
 
 
 def run_ranks(function, world_size):
-    """What `function(rank)` returns on each rank; None for a rank that died. The store outlives them, as torchrun's does."""
+    """What `function(rank)` returns on each rank; None for a rank that died. The store outlives them."""
     store = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
     with tempfile.TemporaryDirectory() as folder:
         arguments = [(cloudpickle.dumps(function), rank, world_size, store.port, folder) for rank in range(world_size)]

@@ -39,7 +39,7 @@ def run(options):
     for case in cases:
         names = [name for name in CASES[case][1] if re.search(options.only, name)]
         with _slow_s3(root) if case == "remote" else contextlib.nullcontext():
-            results[case] = turns.run_case(case, names, root, options.passes)
+            results[case] = turns.run_case(case, CASES[case][0], names, root, options.passes)
         print(report.case_table(case, results[case]), flush=True)
         (root / f"{case}.json").write_text(json.dumps(results[case], indent=2))
     print(report.targets_table(results), flush=True)

@@ -59,12 +59,19 @@ def _contend(case, name, root, report):
 
 
 class _Contender:
-    def __init__(self, case, name, root, number):
+    def __init__(self, case, workload, name, root, number):
+        self._folder = root / workload
         self.name, self._report, self.passes, self.memory = name, root / f"report-{number}.json", [], 0
         self._command = [sys.executable, "-m", __spec__.name, case, name, root, self._report]
         self._process = None
 
     def take_turn(self):
+        # Some systems drop idle pages, and the wait for a turn is long. Each starts with its files in the page cache.
+        form = next((form for form in ("files", "lmdb", "litdata") if form in self.name.lower()), "shards")
+        for entry in os.scandir(self._folder / ("files" if self.name == "SPDL" else form)):
+            with contextlib.suppress(IsADirectoryError), open(entry, "rb", buffering=0) as file:
+                while file.read(1 << 16):
+                    pass
         if self._process:
             _each(_family(self._process)[::-1], psutil.Process.resume)
         else:
@@ -89,9 +96,11 @@ class _Contender:
             self._process.wait()
 
 
-def run_case(case, names, root, passes):
+def run_case(case, workload, names, root, passes):
     with contextlib.ExitStack() as stack:
-        entrants = [stack.enter_context(contextlib.closing(_Contender(case, n, root, i))) for i, n in enumerate(names)]
+        entrants = [
+            stack.enter_context(contextlib.closing(_Contender(case, workload, n, root, i))) for i, n in enumerate(names)
+        ]
         for number in range(passes + 1):
             for entrant in entrants:
                 entrant.take_turn()

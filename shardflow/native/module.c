@@ -1,0 +1,156 @@
+/* The Python face of the extension; _c.pyi describes it. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "checksum.h"
+#include "decode.h"
+#include "resize.h"
+#include "tar.h"
+
+static PyObject *py_measure(PyObject *self, PyObject *args) {
+    const char *data;
+    Py_ssize_t length;
+    int width, height;
+    if (!PyArg_ParseTuple(args, "y#", &data, &length)) return NULL;
+    if (!measure((const uint8_t *)data, length, &width, &height)) Py_RETURN_NONE;
+    return Py_BuildValue("ii", width, height);
+}
+
+static int parse_job(PyObject *item, Job *job) {
+    Py_ssize_t length;
+    unsigned long long out; /* an address: the limited API of Python 3.10 has no writable buffers */
+    if (!PyArg_ParseTuple(item, "y#(dddd)piiK", &job->data, &length, &job->left, &job->top, &job->right,
+                          &job->bottom, &job->flip, &job->width, &job->height, &out))
+        return 0;
+    if (job->width < 1 || job->height < 1) {
+        PyErr_SetString(PyExc_ValueError, "the output is empty");
+        return 0;
+    }
+    job->length = length;
+    job->out = (uint8_t *)(uintptr_t)out;
+    return 1;
+}
+
+static PyObject *py_decode(PyObject *self, PyObject *args) {
+    PyObject *items, *result = NULL;
+    int simd = 1;
+    if (!PyArg_ParseTuple(args, "O!|p", &PyTuple_Type, &items, &simd)) return NULL;
+    Py_ssize_t count = PyTuple_Size(items), parsed = 0;
+    Job *jobs = calloc(count + 1, sizeof(Job));
+    if (!jobs) return PyErr_NoMemory();
+    while (parsed < count && parse_job(PyTuple_GetItem(items, parsed), jobs + parsed)) parsed++;
+    if (parsed == count) {
+        /* Once for all jobs: taking the GIL back from a busy training loop can cost milliseconds. */
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t i = 0; i < count; i++) decode(jobs + i, simd);
+        Py_END_ALLOW_THREADS
+        result = PyList_New(count);
+        for (Py_ssize_t i = 0; result && i < count; i++) {
+            PyObject *error = PyUnicode_FromString(jobs[i].error);
+            if (error) PyList_SetItem(result, i, error);
+            else Py_CLEAR(result);
+        }
+    }
+    free(jobs);
+    return result;
+}
+
+typedef struct {
+    int64_t buffer, low, high;
+} Span;
+
+/* Where span `i` starts, with its length in `length`. NULL, with an exception set, if it is not inside a buffer. */
+static const char *locate(PyObject *buffers, const char *spans, Py_ssize_t i, Py_ssize_t *length) {
+    Span span;
+    char *data;
+    memcpy(&span, spans + i * sizeof span, sizeof span);
+    PyObject *buffer = PyList_GetItem(buffers, (Py_ssize_t)span.buffer);
+    if (!buffer || PyBytes_AsStringAndSize(buffer, &data, length) < 0) return NULL;
+    if (span.low < 0 || span.low > span.high || span.high > *length) {
+        PyErr_SetString(PyExc_ValueError, "a span is outside its buffer");
+        return NULL;
+    }
+    *length = (Py_ssize_t)(span.high - span.low);
+    return data + span.low;
+}
+
+/* Shuffled samples lie all over memory. Asking for the next few early lets those cache misses overlap. */
+#define AHEAD 4
+#define AHEAD_BYTES 1024
+
+static PyObject *py_cut(PyObject *self, PyObject *args) {
+    PyObject *buffers;
+    const char *spans, *data;
+    Py_ssize_t size, length;
+    if (!PyArg_ParseTuple(args, "O!y#", &PyList_Type, &buffers, &spans, &size)) return NULL;
+    Py_ssize_t count = size / sizeof(Span);
+    PyObject *result = PyList_New(count);
+    for (Py_ssize_t i = -AHEAD; result && i < count; i++) {
+        if (i + AHEAD < count) {
+            if (!(data = locate(buffers, spans, i + AHEAD, &length))) goto failed;
+            for (Py_ssize_t at = 0; at < length && at < AHEAD_BYTES; at += 64) __builtin_prefetch(data + at);
+        }
+        if (i < 0) continue;
+        data = locate(buffers, spans, i, &length);
+        PyObject *value = data ? PyBytes_FromStringAndSize(data, length) : NULL;
+        if (!value) goto failed;
+        PyList_SetItem(result, i, value);
+    }
+    return result;
+failed:
+    Py_DECREF(result);
+    return NULL;
+}
+
+static PyObject *py_members(PyObject *self, PyObject *args) {
+    const char *buffer;
+    Py_ssize_t length, at;
+    long long base, largest;
+    if (!PyArg_ParseTuple(args, "y#nLL", &buffer, &length, &at, &base, &largest)) return NULL;
+    PyObject *found = PyList_New(0);
+    Member m;
+    while (found && 0 <= at && at < length && plain_member((const uint8_t *)buffer + at, length - at, &m) &&
+           (long long)m.size <= largest) {
+        PyObject *name = PyUnicode_DecodeUTF8(buffer + at + m.name, m.name_length, "surrogateescape");
+        PyObject *member = Py_BuildValue("NLLy#O", name, base + at, base + at + (long long)m.data,
+                                         buffer + at + m.data, (Py_ssize_t)m.size, Py_None);
+        if (!member || PyList_Append(found, member) < 0) Py_CLEAR(found);
+        Py_XDECREF(member);
+        at += m.end;
+    }
+    return Py_BuildValue("Nn", found, at);
+}
+
+static PyObject *py_checksums_hold(PyObject *self, PyObject *args) {
+    const char *data, *rows;
+    Py_ssize_t length, size;
+    uint64_t row[3]; /* start, end and checksum */
+    int all = 1;
+    if (!PyArg_ParseTuple(args, "y#y#", &data, &length, &rows, &size)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; all && i < size / sizeof row; i++) {
+        memcpy(row, rows + i * sizeof row, sizeof row);
+        all = row[0] <= row[1] && row[1] <= (uint64_t)length &&
+              checksum_holds((const uint8_t *)data + row[0], row[1] - row[0], row[2]);
+    }
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(all);
+}
+
+static PyObject *py_kernel(PyObject *self, PyObject *unused) { return PyUnicode_FromString(resize_kernel()); }
+
+static PyMethodDef methods[] = {
+    {"measure", py_measure, METH_VARARGS, NULL},
+    {"decode", py_decode, METH_VARARGS, NULL},
+    {"cut", py_cut, METH_VARARGS, NULL},
+    {"members", py_members, METH_VARARGS, NULL},
+    {"checksums_hold", py_checksums_hold, METH_VARARGS, NULL},
+    {"kernel", py_kernel, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_c", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__c(void) { return PyModule_Create(&module); }
