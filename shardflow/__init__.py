@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from shardflow.errors import ShardflowError
     from shardflow.limits import Limits
     from shardflow.loader import Loader
-    from shardflow.pipeline import Pipeline, from_dataset, mix, shards
+    from shardflow.pipeline import Pipeline
     from shardflow.samples import Samples
+    from shardflow.sources import from_dataset, mix, shards
     from shardflow.stages.collate import pad_collate
     from shardflow.writer.convert import write
     from shardflow.writer.shard_writer import ShardWriter
@@ -41,10 +42,10 @@ _HOMES = {
     "Samples": "samples",
     "ShardWriter": "writer.shard_writer",
     "ShardflowError": "errors",
-    "from_dataset": "pipeline",
-    "mix": "pipeline",
+    "from_dataset": "sources",
+    "mix": "sources",
     "pad_collate": "stages.collate",
-    "shards": "pipeline",
+    "shards": "sources",
     "write": "writer.convert",
 }
 

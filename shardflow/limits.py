@@ -58,8 +58,9 @@ class Limits:
         for limit in fields(self):
             object.__setattr__(self, limit.name, parse_size(getattr(self, limit.name), limit.name))
 
-    def refusal(self, name: str, what: str) -> str:
-        return f"{what}, over the limit of {getattr(self, name):,}; sf.Limits({name}=...) or --limit raises it"
-
 
 DEFAULT_LIMITS = Limits()
+
+
+def refusal(limits: Limits, name: str, what: str) -> str:
+    return f"{what}, over the limit of {getattr(limits, name):,}; sf.Limits({name}=...) or --limit raises it"

@@ -1,5 +1,6 @@
 """The Loader: passes over a pipeline, run ahead of the training loop."""
 
+import functools
 import math
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -53,7 +54,7 @@ class Loader:
     steps_per_epoch: cut the endless stream into passes of this many batches.
     prefetch: finished batches kept ready.
     memory: the budget for samples being read, worked on and queued.
-    io_threads: ranged reads at once; "auto" is 16, or for local files, one for each core.
+    io_threads: ranged reads at once; "auto" is 32, or for local files, one for each core.
     timeout: seconds to wait for a batch before raising an error that names the stuck stage.
     rank_timeout: seconds to wait for other ranks, where they must agree on the end of a pass.
     """
@@ -96,13 +97,26 @@ class Loader:
             None if io_threads == "auto" else whole(io_threads, "io_threads"),
             timeout,
         )
-        self._cursor = Cursor(self._program, self._settings)
-        weakref.finalize(self, self._cursor.close)
+        self._open_cursor(Position())
         self._pass: _Pass | None = None  # the latest, until the position has been set for the next
         self._layout: Layout | None = None
         self._ran = False
         self._loaded: list[state.Saved] | None = None  # until the first batch, since the layout may yet change
         self._empty_pass = False
+
+    def _open_cursor(self, position: Position) -> None:
+        self._cursor = Cursor(self._program, self._settings)
+        self._cursor.move(position)
+        weakref.finalize(self, self._cursor.close)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the position but nothing running, for trainers that spawn their ranks."""
+        return self.__dict__ | {"_cursor": self._cursor.position, "_program": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes)
+        self._program = compile_recipe(self._pipe._recipe, repeat=bool(self._steps))
+        self._open_cursor(attributes["_cursor"])
 
     def __repr__(self) -> str:
         return f"Loader({self._pipe!r}, workers={self._settings.workers}, device={self._settings.device})"
@@ -228,6 +242,7 @@ class Loader:
             else Ending(program, cursor, layout)
         )
         most = self._steps - this.start.step if self._steps else math.inf
+        finish = self._normalize and functools.partial(map_tensors, self._normalize)
         cursor.meter.start()
         try:
             while not this.finished:
@@ -236,14 +251,14 @@ class Loader:
                 if this.handed >= most or not ending.more(this.handed):
                     self._finish(this, ending)
                     break
-                item, last = cursor.take()
+                item, last = cursor.take(finish)
                 this.handed += 1
                 cursor.meter.counts["batches"] += 1
                 if this.handed == 2:
                     self._ran, self._loaded = True, None
                 if (last and not agreed) or this.handed == most:  # now, since some trainers never ask for more
                     self._finish(this, ending)
-                yield map_tensors(self._normalize, item) if self._normalize else item
+                yield item
         except BaseException as error:
             if self._pass is this and not this.left:
                 self._leave(this, ending, error)

@@ -1,17 +1,14 @@
-"""Pipelines: where samples come from, and the stages that they pass through."""
+"""The Pipeline and its stage methods."""
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch.utils.data
 
-from shardflow.catalog.dataset import IndexOption, ShardSet
-from shardflow.catalog.patterns import Source
-from shardflow.limits import DEFAULT_LIMITS, Limits, one_of, parse_size, whole
+from shardflow.limits import one_of, whole
 from shardflow.plan.split import Layout
 from shardflow.runtime import chain
 from shardflow.runtime.clock import Clock
@@ -19,11 +16,8 @@ from shardflow.runtime.iterator import PipelineIterator
 from shardflow.runtime.program import Program, compile_recipe
 from shardflow.runtime.recipe import (
     POLICIES,
-    Dataset,
     Grouped,
-    Mix,
     Operation,
-    Options,
     Recipe,
     Shards,
     Shuffle,
@@ -38,8 +32,6 @@ from shardflow.stages.flow import Repeat, Take
 from shardflow.stages.functions import Expand, Filter, Map, MapDict
 from shardflow.stages.pack import Pack
 from shardflow.stages.segment import name_of
-from shardflow.storage.store import RETRY_DEADLINE
-from shardflow.writer.sources.objects import is_map_style
 
 _FROM_WEBDATASET = {
     "batched": "batch(n); partial=False is drop_last=True",
@@ -289,102 +281,3 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
             drop_last,
         )
         return self._then(Grouped(step, Collate(functions[2])), f"bucket({name_of(cost or key)})")
-
-
-def shards(
-    source: Source,
-    *,
-    seed: int = 0,
-    index: IndexOption = "auto",
-    rank: int | None = None,
-    world_size: int | None = None,
-    uneven: str = "pad",
-    errors: str = "raise",
-    max_errors: int | float = 0.05,
-    fields: str | Iterable[str] | None = None,
-    missing: str = "raise",
-    verify: bool = True,
-    block_size: int | str = "4MiB",
-    window_size: int | str | None = None,
-    storage_options: dict[str, Any] | None = None,
-    retry_deadline: float = RETRY_DEADLINE,
-    cache_dir: str | os.PathLike[str] | None = None,
-    cache_size: int | str | None = None,
-    limits: Limits = DEFAULT_LIMITS,
-) -> Pipeline:
-    """This rank's samples from WebDataset shards: dicts of "__key__", "__url__" and one `bytes` for each field.
-
-    source: a folder, manifest, file, brace pattern, glob, "a::b", `pipe:` command, or a list of these.
-    index: "auto", True to insist on one, False to stream, or the URL of one kept elsewhere.
-    rank, world_size: by default torch.distributed's, and then RANK and WORLD_SIZE.
-    uneven: how ranks get equal steps: "pad", "drop", "mask" (yields `(batch, valid)`), or "keep" to give that up.
-    errors: "raise", "skip" or "replace" bad samples, up to `max_errors`: a count, or a share of those read.
-    fields: keep only these.
-    missing: "skip" goes on without shards that do not exist.
-    verify: check each sample's checksum.
-    block_size, window_size: bytes in one read, and bytes shuffled together (256 MiB). They decide the order.
-    storage_options: passed to the fsspec file system.
-    retry_deadline: seconds for which a read is retried without progress.
-    cache_dir, cache_size: a disk cache (32 GiB) that the node's ranks share.
-    """
-    options = Options(seed, rank, world_size, uneven, errors, max_errors)
-    sizes = (
-        parse_size(block_size, "block_size"),
-        None if window_size is None else parse_size(window_size, "window_size"),
-    )
-    found = ShardSet(
-        source,
-        index=index,
-        fields=fields,
-        missing=missing,
-        verify=verify,
-        storage_options=storage_options,
-        retry_deadline=retry_deadline,
-        cache_dir=cache_dir,
-        cache_size=cache_size,
-        limits=limits,
-    )
-    return Pipeline(Recipe(Shards(found, *sizes), options), f"shards({found.name!r})")
-
-
-def from_dataset(
-    dataset: Any,
-    *,
-    seed: int = 0,
-    rank: int | None = None,
-    world_size: int | None = None,
-    uneven: str = "pad",
-    errors: str = "raise",
-    max_errors: int | float = 0.05,
-) -> Pipeline:
-    """This rank's items of any object with `__len__` and `__getitem__`. `errors` covers what `__getitem__` raises."""
-    if not is_map_style(dataset) or isinstance(dataset, (str, bytes)):
-        raise TypeError(f"from_dataset needs an object with __len__ and __getitem__, not a {type(dataset).__name__}")
-    recipe = Recipe(Dataset(dataset, len(dataset)), Options(seed, rank, world_size, uneven, errors, max_errors))
-    return Pipeline(recipe, f"from_dataset({type(dataset).__name__})")
-
-
-def mix(sources: Mapping[str, Pipeline], weights: Mapping[str, float] | None = None, seed: int = 0) -> Pipeline:
-    """An endless blend. Each item comes from a source drawn by weight (equal by default), and each source repeats.
-
-    States are kept by name, so at a restart weights may change and sources may be added.
-    """
-    if (
-        not isinstance(sources, Mapping)
-        or not sources
-        or not all(isinstance(k, str) and isinstance(p, Pipeline) for k, p in sources.items())
-    ):
-        raise TypeError("mix takes a dict from names to pipelines")
-    weights = dict.fromkeys(sources, 1.0) if weights is None else weights
-    if not isinstance(weights, Mapping) or weights.keys() != sources.keys():
-        raise ValueError(f"weights must be a dict with exactly the sources' names: {', '.join(sources)}")
-    if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
-        raise ValueError(f"weights must be finite, not negative and not all 0: {dict(weights)}")
-    every = [pipe._recipe.options for pipe in sources.values()]
-    if len({(options.rank or 0, options.world_size, options.uneven == "mask") for options in every}) > 1:
-        raise ValueError('the sources of a mix must have the same rank and world_size, and all or none uneven="mask"')
-    agreed = every[0].errors if len({options.errors for options in every}) == 1 else "raise"
-    recipes = {name: pipe._recipe for name, pipe in sources.items()}
-    blend = Mix(recipes, {name: float(weight) for name, weight in weights.items()})
-    text = ", ".join(f"{name!r}: {pipe!r}" for name, pipe in sources.items())
-    return Pipeline(Recipe(blend, replace(every[0], seed=seed, errors=agreed)), f"mix({{{text}}})")

@@ -25,7 +25,7 @@ def workplace(tmp_path_factory, minio):
     for i in range(48):
         (root / f"photos/train/{i % 3}").mkdir(parents=True, exist_ok=True)
         (root / f"photos/train/{i % 3}/{i}.jpg").write_bytes(jpeg(i))
-    minio.fs.mkdir("bucket")
+    minio.fs.makedirs("bucket", exist_ok=True)
     for dest in (root / "shards/train", root / "shards/val", "s3://bucket/train"):
         sf.write(root / "photos/train", dest, labels="folders", max_samples=16, storage_options={"s3": minio.options})
     numbered(root / "shards/web", 20, jsonl=lambda i: [{"text": f"document {i} {j}"} for j in range(20)])

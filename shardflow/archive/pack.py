@@ -1,5 +1,6 @@
 """Samples as TAR bytes. Nothing here depends on the time or the user, so equal input gives equal bytes."""
 
+import functools
 from typing import NamedTuple
 from zlib import adler32
 
@@ -26,10 +27,15 @@ class Packed(NamedTuple):
     checksum: int
 
 
-def _header(name: bytes, size: int, kind: bytes) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def _after_name(name_sum_and_one: int, size: int, kind: bytes) -> bytes:
     digits = b"%011o\0" % size
-    checksum = (adler32(name + digits) & 0xFFFF) - 1 + _CONSTANT[kind]
-    return b"%b%b%b%b%06o\0 %b" % (name.ljust(100, b"\0"), _OWNER, digits, _MTIME, checksum, _TAILS[kind])
+    checksum = name_sum_and_one - 1 + sum(digits) + _CONSTANT[kind]
+    return b"%b%b%b%06o\0 %b" % (_OWNER, digits, _MTIME, checksum, _TAILS[kind])
+
+
+def _header(name: bytes, size: int, kind: bytes) -> bytes:
+    return name.ljust(100, b"\0") + _after_name(adler32(name) & 0xFFFF, size, kind)
 
 
 def _pax_record(key: bytes, value: bytes) -> bytes:

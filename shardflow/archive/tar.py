@@ -7,7 +7,7 @@ from zlib import adler32
 
 from shardflow import native
 from shardflow.errors import ShardError
-from shardflow.limits import Limits, MiB
+from shardflow.limits import Limits, MiB, refusal
 
 # The name, where its first header starts, where its data starts, the data, and for a
 # member whose bytes are not in the archive (a link, say), what it is instead.
@@ -111,14 +111,14 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Itera
             raise error(base + at, "the header's size is not a number") from None
         if kind in _EXTENDED:
             if size > limits.header:
-                raise error(base + at, limits.refusal("header", f"an extended header has {size:,} bytes"))
+                raise error(base + at, refusal(limits, "header", f"an extended header has {size:,} bytes"))
         else:
             if overrides:
                 size = int(overrides.get(b"size", size))
             if kind in _WITHOUT_DATA:
                 size = 0
             if size > limits.member:
-                raise error(base + at, limits.refusal("member", f"a member has {size:,} bytes"))
+                raise error(base + at, refusal(limits, "member", f"a member has {size:,} bytes"))
 
         length = 512 + (size + 511 & ~511)
         if len(buffer) - at < length:

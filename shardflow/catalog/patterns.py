@@ -10,7 +10,7 @@ from braceexpand import braceexpand
 from fsspec.utils import glob_translate
 
 from shardflow.errors import NotFound, ShardflowError, StorageError
-from shardflow.limits import Limits
+from shardflow.limits import Limits, refusal
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
 
@@ -53,7 +53,7 @@ def _braces(pattern: str, limits: Limits) -> list[str]:
             raise ShardflowError(f"{urls.redact(pattern)}: the braces do not match") from None
         if len(names) <= limits.shards:
             return names
-    raise ShardflowError(f"{urls.redact(pattern)}: " + limits.refusal("shards", "the pattern names too many shards"))
+    raise ShardflowError(f"{urls.redact(pattern)}: " + refusal(limits, "shards", "the pattern names too many shards"))
 
 
 def is_glob(url: str) -> bool:

@@ -14,7 +14,7 @@ from shardflow.archive.tar import Readable, walk
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.table import Shard
 from shardflow.errors import NotFound, ShardError
-from shardflow.limits import MiB
+from shardflow.limits import MiB, refusal
 from shardflow.plan.order import GROUP
 from shardflow.storage import urls
 from shardflow.storage.cache import CachedDownload
@@ -91,7 +91,7 @@ class Reader:
         shard, index, cache = self._set.table.shards[number], self.index(number), self._set.cache
         name, limits = urls.redact(shard.url), self._set.limits
         if (largest := int(index.sizes[index.first[first] : index.first[stop]].max(initial=0))) > limits.member:
-            raise ShardError(f"{name}: " + limits.refusal("member", f"a member has {largest:,} bytes"))
+            raise ShardError(f"{name}: " + refusal(limits, "member", f"a member has {largest:,} bytes"))
 
         def cut(data: bytes) -> Block:
             samples = block.cut(index, first, stop, data, start, name, self._set.keep, self._set.verify)

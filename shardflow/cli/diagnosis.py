@@ -15,8 +15,9 @@ from shardflow.fields import base
 from shardflow.image import RandomResizedCrop
 from shardflow.limits import format_size
 from shardflow.loader import Loader
-from shardflow.pipeline import Pipeline, shards
+from shardflow.pipeline import Pipeline
 from shardflow.pools.cores import cores_per_rank
+from shardflow.sources import shards
 from shardflow.stages.segment import Segment
 
 

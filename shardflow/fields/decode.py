@@ -20,7 +20,7 @@ from shardflow.errors import ShardflowError
 from shardflow.fields import base
 from shardflow.fields.base import Decoder, Seeds, Simple
 from shardflow.fields.images import Decode
-from shardflow.limits import Limits
+from shardflow.limits import Limits, refusal
 
 _DIGITS = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
 _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
@@ -106,7 +106,7 @@ class _Npz(Decoder):
     def one(self, data: bytes, seed: int, limits: Limits) -> Any:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if (size := sum(member.file_size for member in archive.infolist())) > limits.unpacked:
-                raise ValueError(limits.refusal("unpacked", f"it unpacks to {size:,} bytes"))
+                raise ValueError(refusal(limits, "unpacked", f"it unpacks to {size:,} bytes"))
             return {n.removesuffix(".npy"): self._npy.one(archive.read(n), seed, limits) for n in archive.namelist()}
 
 
@@ -118,7 +118,7 @@ def gunzip(data: bytes, limits: Limits) -> bytes:
             parts.append(part)
             size += len(part)
             if size > limits.unpacked or (len(parts) > 1 and limits.unpacked < stated <= 1032 * len(data)):
-                raise ValueError(limits.refusal("unpacked", "it unpacks to too many bytes"))
+                raise ValueError(refusal(limits, "unpacked", "it unpacks to too many bytes"))
     return b"".join(parts)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+import orjson
 from PIL import Image
 
 from shardflow.fields import base
@@ -31,7 +32,14 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-_dump_json = json.JSONEncoder(default=_plain, separators=(",", ":")).encode
+def _json(value: Any) -> bytes:
+    """orjson where it is exact: it writes NaN as null, and refuses huge integers."""
+    try:
+        if b"null" not in (data := orjson.dumps(value)):
+            return data
+    except TypeError:
+        pass
+    return json.dumps(value, default=_plain, separators=(",", ":")).encode()
 
 
 def _text(value: Any) -> bytes:
@@ -47,7 +55,7 @@ def _integer(value: Any) -> bytes:
 def _json_lines(value: Any) -> bytes:
     if not isinstance(value, (list, tuple)):
         raise TypeError(f"expected a list, not {type(value).__name__}")
-    return "".join(_dump_json(line) + "\n" for line in value).encode()
+    return b"".join(_json(line) + b"\n" for line in value)
 
 
 def _saved(save: Callable[[io.BytesIO], object]) -> bytes:
@@ -117,7 +125,7 @@ def _audio(value: Any, extension: str) -> bytes:
 _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     **dict.fromkeys((*base.TEXT, "html", "htm"), _text),
     **dict.fromkeys((*base.INTEGER, "class", "count"), _integer),
-    **dict.fromkeys(base.JSON, lambda value: _dump_json(value).encode()),
+    **dict.fromkeys(base.JSON, _json),
     **dict.fromkeys(base.MSGPACK, lambda value: msgpack.packb(value, default=_plain)),
     **dict.fromkeys(base.TENBIN, _tenbin),
     **dict.fromkeys(base.PICKLE, lambda value: pickle.dumps(_compact(value), protocol=4)),
@@ -133,9 +141,9 @@ def encode(field: str, value: Any) -> bytes:
     """Bytes are stored as they are. Raises TypeError or ValueError for a value that does not fit the field."""
     if isinstance(value, (bytes, bytearray, memoryview)):
         return bytes(value)
-    extension = base.extension(field)
-    if encoder := _ENCODERS.get(extension):
+    if encoder := _ENCODERS.get(field) or _ENCODERS.get(base.extension(field)):
         return encoder(value)
+    extension = base.extension(field)
     if extension == "gz":
         packed = gzip.compress(encode(field.rpartition(".")[0], value), 6, mtime=0)
         return packed[:9] + b"\xff" + packed[10:]  # the system byte differs between Python versions

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shardflow.limits import Limits
+from shardflow.limits import Limits, refusal
 
 Box = tuple[float, float, float, float]
 
@@ -28,7 +28,7 @@ _LOW_BYTES = {
 
 def check_pixels(width: int, height: int, limits: Limits) -> None:
     if width * height > limits.pixels:
-        raise ValueError(limits.refusal("pixels", f"the image has {width:,} x {height:,} pixels"))
+        raise ValueError(refusal(limits, "pixels", f"the image has {width:,} x {height:,} pixels"))
 
 
 def open_image(data: bytes, limits: Limits) -> Any:

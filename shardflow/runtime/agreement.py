@@ -34,13 +34,14 @@ def find_store(purpose: str) -> Any:
 class _Board:
     """One key for each rank."""
 
-    def __init__(self, store: Any, topic: str, layout: Layout, timeout: float) -> None:
+    def __init__(self, store: Any, topic: str, layout: Layout, timeout: float, start: str = "") -> None:
+        """`start` tells apart boards that get the same number because the first was never claimed."""
         self._store, self._layout, self._timeout = store, layout, timeout
         self._counter = f"{topic}/{layout.world_size}", layout.rank
         self._number = _sequence[self._counter]
         # torchrun keeps its store when it restarts the workers.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"shardflow/{attempt}/{self._counter[0]}/{self._number}/"
+        self._prefix = f"shardflow/{attempt}/{self._counter[0]}/{self._number}/{start}/"
         self.values: dict[int, str] = {}
 
     def claim(self) -> None:

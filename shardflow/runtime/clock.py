@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import json
 import multiprocessing
+import multiprocessing.context
 import multiprocessing.util
 import os
 import tempfile
@@ -33,19 +34,16 @@ def _remove(path: str) -> None:
 
 
 class Clock:
-    def __init__(self) -> None:
-        self._name = os.urandom(8).hex()
+    def __init__(self, first: int = 0, name: str | None = None) -> None:
+        self._first, self._name = first, name or os.urandom(8).hex()
         self._owners: set[int] = set()
-        self._path()
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._path()  # a rank that was forked claims its file here, before its workers start
-        return {"_name": self._name}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._name, self._owners = state["_name"], set()
-        if not getattr(multiprocessing.current_process(), "_inheriting", False):  # else we may be a worker starting up
+        if not name:  # otherwise this may be a worker that is starting up, and the file is not its to remove
             self._path()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process being spawned shares the count. Any other copy goes on from it alone."""
+        with self._open() as record:
+            return Clock, (record["next"], self._name if multiprocessing.context.get_spawning_popen() else None)
 
     def _path(self) -> str:
         """One file for each trainer process, since ranks may have got the pipeline from a common parent."""
@@ -62,7 +60,7 @@ class Clock:
         with open(os.open(self._path(), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                record = json.loads(file.read() or '{"next": 0, "serial": 0, "passes": {}}')
+                record = json.loads(file.read() or "{}") or {"next": self._first, "serial": 0, "passes": {}}
                 yield record
                 file.seek(0)
                 json.dump(record, file)

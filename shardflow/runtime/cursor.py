@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,6 +67,8 @@ class Cursor:
 
     def _start(self, layout: Layout) -> Feed:
         program, settings, position = self._program, self._settings, self.position
+        if os.getpid() != self._pid:  # made before the ranks were forked, as in a notebook
+            self._workers, self._pid = Workers(program, settings.workers, settings.mode), os.getpid()
         self._workers.start()
         self._handoff = handoff(settings.device)
         runner = Runner(
@@ -107,11 +110,12 @@ class Cursor:
         assert self._output and self._feed
         return len(self._output.items) - self._next + self._feed.ready()
 
-    def take(self) -> tuple[Any, bool]:
-        """The item that was peeked at, and whether the pass ends with it."""
+    def take(self, finish: Callable[[Any], Any] | None) -> tuple[Any, bool]:
+        """The item that was peeked at, and whether the pass ends with it. If `finish` fails, nothing is taken."""
         output, position = self._output, self._position
         assert output
-        item, output.items[self._next] = output.items[self._next], None
+        item = finish(output.items[self._next]) if finish else output.items[self._next]
+        output.items[self._next] = None
         self._next += 1
         position.step += 1
         position.follows = False

@@ -61,7 +61,8 @@ class AgreedEnding(Ending):
 
     def __init__(self, program: Program, cursor: Cursor, layout: Layout, topic: str, timeout: float) -> None:
         super().__init__(program, cursor, layout)
-        self._agreement = Agreement(find_store("agreeing on a pass's end"), topic, layout, timeout)
+        start = f"{cursor.position.epoch}.{cursor.position.step}"
+        self._agreement = Agreement(find_store("agreeing on a pass's end"), topic, layout, timeout, start)
         self._drop = program.options.uneven == "drop"
         self._dry_at: int | None = 0 if cursor.padding else None
 

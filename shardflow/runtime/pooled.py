@@ -64,7 +64,8 @@ class Pooled(Node):
 
     def _request(self) -> int:
         # What is pulled but not yet batched is saved by address, so smaller chunks make smaller states.
-        items = min(self._pace.items, max(self._batch, CHUNK) if self._program.shared else CHUNK // 2)
+        most = _LARGEST_TASK if self._pooled and not self._pace.trivial else max(self._batch, CHUNK)
+        items = min(self._pace.items, most if self._program.shared else CHUNK // 2)
         if self._batch <= items:
             return items - items % self._batch - self._pulled % self._batch
         return min(math.ceil(self._batch / math.ceil(self._batch / items)), self._batch - self._pulled % self._batch)

@@ -1,6 +1,7 @@
 """A pipeline as the user described it. Frozen; `program` works out how to run it."""
 
 import os
+import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from shardflow.catalog.dataset import ShardSet
 from shardflow.errors import ShardflowError
 from shardflow.limits import one_of, whole
 from shardflow.plan.split import Layout
+from shardflow.pools.channel import dumps
 from shardflow.stages.batch import Batch
 from shardflow.stages.bucket import Bucket
 from shardflow.stages.collate import Collate
@@ -107,3 +109,11 @@ class Recipe:
     source: Shards | Dataset | Mix
     options: Options
     operations: tuple[Operation, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With the stages pickled as for our own workers, so that lambdas reach a spawned DataLoader worker too."""
+        return _rebuild, (self.source, self.options, dumps(self.operations))
+
+
+def _rebuild(source: Shards | Dataset | Mix, options: Options, operations: bytes) -> Recipe:
+    return Recipe(source, options, pickle.loads(operations))

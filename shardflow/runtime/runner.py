@@ -20,7 +20,7 @@ from shardflow.storage import urls
 from shardflow.storage.backend import wait
 
 MEMORY = GiB
-_REMOTE_READS = 16
+_REMOTE_READS = 32
 
 
 class Runner:

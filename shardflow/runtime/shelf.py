@@ -40,7 +40,7 @@ class _Field:
 
 
 def _origins(blocks: list[Any], places: np.ndarray) -> list[Origin]:
-    return [(blocks[b][0], blocks[b][1][i], int(blocks[b][2][i])) for b, i in zip(*places.T.tolist())]
+    return [(blocks[b][0], blocks[b][1][i], blocks[b][2].item(i)) for b, i in zip(*places.T.tolist())]
 
 
 def _keys(blocks: list[Any], places: np.ndarray) -> list[str]:
@@ -98,4 +98,4 @@ class Shelf:
         if self._gaps:
             items = [{name: value for name, value in row.items() if value is not None} for row in columns.rows(items)]
         failures = {slot - start: failure for slot, failure in self._failures.items() if start <= slot < slots.stop}
-        return Chunk(items, addresses, self._seeds[slots], origins, failures)
+        return Chunk(items, addresses, self._seeds[slots], origins, failures, keys)

@@ -31,6 +31,7 @@ class Chunk:
     seeds: np.ndarray
     origins: list[Origin] | Deferred
     failures: dict[int, Failure] = field(default_factory=dict)  # set only by a source
+    known_keys: Deferred | None = None  # a source's shortcut to those in `origins`
 
     def __len__(self) -> int:
         return len(self.addresses)
@@ -47,7 +48,7 @@ class Chunk:
 
     def keys(self) -> Deferred:
         origins = self.origins
-        return Deferred(lambda: [origin[1] for origin in origins], len(origins))
+        return self.known_keys or Deferred(lambda: [origin[1] for origin in origins], len(origins))
 
     def split(self) -> list[Item]:
         return list(map(Item, columns.rows(self.items), self.addresses, self.seeds.tolist(), self.origins))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from shardflow.errors import Cancelled, ShardError, StorageError
-from shardflow.limits import Limits, MiB
+from shardflow.limits import Limits, MiB, refusal
 from shardflow.storage import urls
 from shardflow.storage.backend import Backend, Body, Changed, Transient
 from shardflow.storage.local import Local
@@ -144,7 +144,7 @@ class Storage:
             while part := download.read(4 * MiB if parts else 1 << 16):
                 parts.append(part)
                 if (size := download.size or download.position) > limits.index:
-                    raise ShardError(f"{urls.redact(url)}: " + limits.refusal("index", f"it has {size:,} bytes"))
+                    raise ShardError(f"{urls.redact(url)}: " + refusal(limits, "index", f"it has {size:,} bytes"))
         return b"".join(parts)
 
     def info(self, url: str) -> Info:

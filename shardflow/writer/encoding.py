@@ -42,7 +42,7 @@ def _stored_name(field: Any) -> str:
 
 
 def pack_sample(sample: Mapping[str, Any]) -> Packed:
-    if not isinstance(sample, Mapping):
+    if type(sample) is not dict and not isinstance(sample, Mapping):
         raise TypeError(f'a sample is a dict such as {{"__key__": "a", "txt": "..."}}, not a {type(sample).__name__}')
     key, fields = _check_key(sample.get("__key__")), {}
     for field, value in sample.items():

@@ -84,7 +84,7 @@ def test_json_gives_what_pythons_json_gives(values, encoding):
     decoded, failed = decoder_for("json").column(
         [json.dumps(v).encode(encoding) for v in values], range(4), DEFAULT_LIMITS
     )
-    assert not failed and repr(decoded) == repr(values)
+    assert not failed and repr(decoded) == repr(values) == repr(json.loads(encode("json", values)))
 
 
 arrays = st.builds(

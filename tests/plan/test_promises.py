@@ -95,15 +95,18 @@ def test_every_pass_is_a_new_shuffle_dealt_anew(tmp_path, per_shard):
 schedules = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=1, max_size=4)
 
 
-@given(shard_sizes, schedules, st.integers(1, 5), windows)
-def test_elastic_resume_gives_exactly_the_rest(scratch, sizes, schedule, last, options):
+@given(shard_sizes, schedules, st.integers(1, 5), windows, st.integers(1, 3))
+def test_elastic_resume_gives_exactly_the_rest(scratch, sizes, schedule, last, options, rounds):
     folder = numbered_tars(scratch(), sizes)
 
     def make(rank, world_size):  # the batch size changes too
-        return ids(folder, rank=rank, world_size=world_size, uneven="mask", **options).batch(1 + world_size % 3)
+        pipe = ids(folder, rank=rank, world_size=world_size, uneven="mask", **options)
+        return (pipe.repeat(rounds) if rounds > 1 else pipe).batch(1 + world_size % 3)
 
     batches = run_elastic(make, schedule, last)
-    assert sorted(n for (numbers,), valid in batches for n, ok in zip(numbers, valid) if ok) == list(range(sum(sizes)))
+    assert sorted(n for (numbers,), valid in batches for n, ok in zip(numbers, valid) if ok) == sorted(
+        [*range(sum(sizes))] * rounds
+    )
 
 
 @given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 5), st.integers(0, 12))

@@ -46,7 +46,7 @@ def test_each_sample_once_in_len_steps(scratch, sizes, world_size, batch, worker
     [(0, None, False), (2, "fork", False), (2, "fork", True), (2, "spawn", True), (1, "spawn", False)],
 )
 def test_epochs_move_on_by_themselves_but_not_at_a_peek(folder, workers, context, persistent):
-    pipe = ids(folder, rank=0, world_size=2).batch(2)
+    pipe = ids(folder, rank=0, world_size=2).map(lambda sample: sample).batch(2)
     reference = sf.Loader(pipe, workers=0)
     expected = [set(flat(list(reference))) for _ in range(6)]
     loader = under(pipe, workers, multiprocessing_context=context, persistent_workers=persistent)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -93,6 +94,14 @@ def test_skip_reads_and_decodes_nothing(folder, epochs, count, steps_per_epoch):
     assert rest == flat(epochs)[8 * count : 8 * length * (count // length + 1)] == flat(called)[: len(rest)]
     with pytest.raises(TypeError, match="cannot skip"):
         sf.Loader(pipe.filter(bool)).skip(1)
+
+
+def test_copies_go_on_alone_from_the_same_place(folder, epochs):
+    pipe = ids(folder).map(lambda sample: sample).batch(8)
+    for original in (pipe, sf.Loader(pipe, mode="thread")):
+        list(original)
+        copy = pickle.loads(pickle.dumps(original))
+        assert flat(list(copy)) == flat(list(original)) == epochs[1]
 
 
 def test_an_older_iterator_is_refused(folder):

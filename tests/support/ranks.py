@@ -15,7 +15,9 @@ import torch.distributed as dist
 from tests.support.minio import ROOT, free_port
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["shardflow.loader", "tests.support.ranks", "tests.support.resuming"])
+_context.set_forkserver_preload(
+    ["shardflow.loader", "shardflow.sources", "tests.support.ranks", "tests.support.resuming"]
+)
 
 
 def _main(function, rank, world_size, port, folder):

@@ -96,13 +96,20 @@ class _Contender:
             self._process.wait()
 
 
+def _in_the_running(entrants):
+    """A peer that is under half as fast as the best one is in no ratio, and its passes take longest."""
+    peers = [e for e in entrants if not e.name.startswith(("shardflow", "webdataset", "floor"))]
+    best = max((peer.passes[1]["rate"] for peer in peers), default=0)
+    return [e for e in entrants if e not in peers or e.passes[1]["rate"] >= best / 2]
+
+
 def run_case(case, workload, names, root, passes):
     with contextlib.ExitStack() as stack:
         entrants = [
             stack.enter_context(contextlib.closing(_Contender(case, workload, n, root, i))) for i, n in enumerate(names)
         ]
         for number in range(passes + 1):
-            for entrant in entrants:
+            for entrant in entrants if number < 2 else _in_the_running(entrants):
                 entrant.take_turn()
                 print(f"{case}, pass {number}: {entrant.name}: {entrant.passes[-1]['rate']:,.0f}/s", file=sys.stderr)
         return {entrant.name: entrant.summary() for entrant in entrants}

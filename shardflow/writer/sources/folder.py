@@ -7,7 +7,7 @@ from typing import Any
 
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.fields.base import IMAGE
-from shardflow.limits import Limits, one_of
+from shardflow.limits import Limits, one_of, refusal
 from shardflow.storage.store import as_storage_error
 from shardflow.writer.encoding import safe_key
 from shardflow.writer.fingerprint import Fingerprint
@@ -21,7 +21,7 @@ def read_file(path: str, limits: Limits) -> bytes:
     try:
         with open(path, "rb") as file:
             if (size := os.fstat(file.fileno()).st_size) > limits.member:
-                raise SampleError(f"{path}: " + limits.refusal("member", f"it has {size:,} bytes"))
+                raise SampleError(f"{path}: " + refusal(limits, "member", f"it has {size:,} bytes"))
             return file.read()
     except (OSError, ValueError) as error:
         raise SampleError(f"{path}: {getattr(error, 'strerror', error)}") from None
