@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import os
+import unicodedata
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,8 @@ def resolve(spec: Columns, names: list[str], file: str) -> list[str]:
         close = [known for known in names if known.casefold() == name.strip().casefold()]
         if name not in names and len(close) != 1:
             shown = ", ".join(map(repr, names[:30]))
-            raise ShardflowError(f"{file}: there is no column {name!r}; the columns are {shown}")
+            hint = " (is a title above the header?)" * (len(names) == 1)
+            raise ShardflowError(f"{file}: there is no column {name!r}; the columns are {shown}{hint}")
         return names.index(name if name in names else close[0])
 
     if not isinstance(spec, (str, int)):
@@ -61,7 +63,7 @@ def whole_number(cell: Any) -> int | None:
 
 
 def label_text(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip()
+    return "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
 
 
 def _jsonable(value: Any) -> Any:
@@ -94,7 +96,9 @@ class RowToSample:
         if self.key is not None:
             sample["__key__"] = self._cell(row, self.key, lambda cell: safe_key(_filled(cell)))
         for field, column in self.files.items():
-            sample[field] = self._cell(row, column, lambda cell: self._read(row.file, _filled(cell)))
+            sample[field] = self._cell(
+                row, column, lambda cell: self._read(row.file, _filled(cell) and str(cell).strip())
+            )
         for field, columns in self.fields.items():
             sample[field] = self._field(row, field, columns)
         return sample

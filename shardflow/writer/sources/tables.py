@@ -5,6 +5,7 @@ import contextlib
 import csv
 import itertools
 import os
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -94,6 +95,14 @@ class Table(Source):
                 names.add(text)
                 if len(names) > _MOST_CLASSES:
                     raise ShardflowError(f'{row.file}: column "{column}" has over {_MOST_CLASSES:,} different labels')
+        spellings: dict[str, str] = {}
+        for name in () if forced else sorted(names):
+            other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0"), name)
+            if other != name:
+                raise ShardflowError(
+                    f'{urls.redact(self._urls[0])}: column "{column}" has both {other!r} and {name!r}; '
+                    "mend the one that is mistyped, or pass --labels names if they are two classes"
+                )
         return sorted(names) or None
 
     @contextlib.contextmanager
