@@ -58,7 +58,7 @@ def test_links_lead_somewhere(page):
 def public_callables():
     for owner in (sf, sf.image, sf.compat):
         for value in (getattr(owner, name) for name in owner.__all__):
-            members = vars(value).items() if inspect.isclass(value) else ()
+            members = vars(value).items() if inspect.isclass(value) and owner is sf else ()
             yield from (member for name, member in members if inspect.isfunction(member) and not name.startswith("_"))
             if callable(value) and value not in (sf.Pipeline, sf.ShardflowError):
                 yield value

@@ -115,7 +115,7 @@ def tar_cases(rng):
                     for m in archive
                     if m.isreg() and "." in m.name.rpartition("/")[2]
                 )
-            assert all(member in ours for member in theirs) or b"/\0" in data
+            assert all(member in ours for member in theirs if member[1])
 
 
 def index_cases(rng):

@@ -154,8 +154,9 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Itera
             if any(key.startswith(b"GNU.sparse.") for key in overrides):
                 special = SPARSE
             overrides = {}
-        if kind not in _NOT_FILES and not path.endswith(b"/"):
-            yield path.decode("utf-8", "surrogateescape"), start, base + at - length + 512, data, special
+        # Old archivers mark a folder only by a final slash. With data, it is a file all the same.
+        if kind not in _NOT_FILES and (data or not path.endswith(b"/")):
+            yield path.rstrip(b"/").decode("utf-8", "surrogateescape"), start, base + at - length + 512, data, special
         start = base + at
 
 

@@ -188,6 +188,11 @@ def test_compressed_data_streams_under_any_name(tmp_path, compress):
     assert [sample["txt"] for sample in read(tmp_path / "a.data")] == [b"a", b"b", b"c"]
 
 
+def test_a_file_whose_name_ends_in_a_slash_is_not_taken_for_a_folder(tmp_path):
+    write_tar(tmp_path / "a.tar", [("v1.0/", b""), ("a.txt/", b"x")])
+    assert read(tmp_path) == [{"__key__": "a", "txt": b"x"}]
+
+
 def test_a_member_named_like_a_compression_signature(tmp_path):
     write_tar(tmp_path / "a.tar", [("BZh9.txt", b"x")], format=tarfile.GNU_FORMAT)
     assert len(sf.shards(tmp_path)) == 1

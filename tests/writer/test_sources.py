@@ -110,6 +110,7 @@ AS_SAVED = {
     + CSV.replace("dog\n", "dog\r\n").replace("label\n", "label\r\n").encode()
     + b",,,,\r\n\r\n",
     "semicolons": CSV.replace(",", ";").replace("one;", "one,").encode(),
+    "spaced": CSV.replace(",", ", ").replace("one,  ", "one, ").encode(),
     "sep line": b"sep=|\n" + CSV.replace(",", "|").replace("one|", "one,").encode(),
     "empty columns": CSV.replace("label\n", "label,,\n").replace("dog\n", "dog,,\n").replace("cat\n", "cat,,").encode(),
 }
@@ -141,6 +142,7 @@ def test_tsv_without_a_header_compressed_and_in_another_encoding(convert, tmp_pa
 TABLE_ERRORS = [
     (b"a,b\n1,2\n3,x\n", {"fields": {"npy": "a,b"}}, r'row 2 \(line 3\), column "b": \'x\' is not a float32'),
     (b"a,b\n1,2\n3,x\n", {"fields": {"cls": "b"}}, r'row 2.*column "b".*--labels names'),
+    (b"a,b\n1,dog\n2,Dog\n", {"fields": {"cls": "b"}}, "both 'Dog' and 'dog'"),
     (b"a,b\n1,\n", {"fields": {"cls": "b"}}, r'row 1.*column "b": it is empty'),
     (b"a;b\n1,5;2\n", {"fields": {"npy": "a"}}, "'1,5' is not"),
     (b"a\n300\n", {"fields": {"npy": "a"}, "dtype": "uint8"}, "not a uint8"),

@@ -188,9 +188,10 @@ class Csv(Table):
             if "\0" in "".join(head[:1]):
                 raise UnicodeError
             hint = head.pop(0)[4] if head and head[0].rstrip("\r\n")[:-1].lower() == "sep=" else None  # Excel's
-            reader = csv.reader(
-                itertools.chain(head, file), delimiter=hint or self._choose_delimiter(head), strict=True
-            )
+            delimiter = hint or self._choose_delimiter(head)
+            # Typed as "a, b, c". Elsewhere a space at the start of a cell is the user's own.
+            spaced = bool(head) and 0 < head[0].count(delimiter) == head[0].count(delimiter + " ")
+            reader = csv.reader(itertools.chain(head, file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
             try:
                 for cells in reader:
                     if "".join(cells).strip(" \t\x1a"):
