@@ -41,8 +41,10 @@ def _number(field: bytes) -> int:
 
 def is_header(header: bytes) -> bool:
     """Whether the checksum holds. Some old archivers summed signed bytes."""
+    if len(header) != 512:
+        return False
     try:
-        stored = _number(header[148:156]) if len(header) == 512 else -1
+        stored = _number(header[148:156])
     except ValueError:
         return False
     rest = header[:148] + header[156:]

@@ -168,6 +168,7 @@ DAMAGED = {
     "zero-filled": (GOOD[:1024] + bytes(3 << 20), "only zeros"),
     "html": (b"<!DOCTYPE html><html>" + b"Not found " * 100, "HTML"),
     "empty": (b"", "empty"),
+    "short, with a negative sum": (b"\x80\x80\xff", "cut short"),
     "cut gzip": (gzip.compress(GOOD)[:-6], "gzip data is cut"),
     "huge name": (tar_bytes([("n" * (2 << 20) + ".txt", b"")], tarfile.GNU_FORMAT), r"Limits\(header"),
     "huge member": (with_size(2**50), r"Limits\(member"),
