@@ -52,7 +52,7 @@ class Loader:
     device: where tensors are copied, ahead of the loop. "auto" is CUDA if there is one.
     normalize: an `sf.image.Normalize`, applied on the device.
     steps_per_epoch: cut the endless stream into passes of this many batches.
-    prefetch: finished batches kept ready.
+    prefetch: finished batches kept ready; "auto" is 8, or up to 64 light ones.
     memory: the budget for samples being read, worked on and queued.
     io_threads: ranged reads at once; "auto" is 32, or for local files, one for each core.
     timeout: seconds to wait for a batch before raising an error that names the stuck stage.
@@ -68,7 +68,7 @@ class Loader:
         device: Any = None,
         normalize: Normalize | None = None,
         steps_per_epoch: int | None = None,
-        prefetch: int = 8,
+        prefetch: int | str = "auto",
         memory: int | str = MEMORY,
         io_threads: int | str = "auto",
         timeout: float | None = None,
@@ -93,7 +93,7 @@ class Loader:
             one_of(mode, "mode", ("auto", "thread", "process")),
             resolve(device),
             parse_size(memory, "memory"),
-            whole(prefetch, "prefetch"),
+            None if prefetch == "auto" else whole(prefetch, "prefetch"),
             None if io_threads == "auto" else whole(io_threads, "io_threads"),
             timeout,
         )

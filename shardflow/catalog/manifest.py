@@ -1,6 +1,6 @@
 """shardflow.json: a folder's shards, with each one's sample count, size and index hash."""
 
-import re
+import codecs
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -45,7 +45,7 @@ def read_manifest(storage: Storage, url: str, limits: Limits) -> Manifest:
 
 def parse(data: bytes, name: str) -> Manifest:
     try:
-        content = orjson.loads(data.decode("utf-8-sig"))
+        content = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
         if content["format"] != _FORMAT:
             raise ValueError("wrong format name")
         if content["version"] != _VERSION:
@@ -68,7 +68,7 @@ def _check(manifest: Manifest, name: str) -> None:
         samples, size = entry["samples"], entry["size"]
         if type(samples) is not int or type(size) is not int or not 0 <= samples * 512 <= size < 2**44:
             raise ValueError(f"{entry['name']!r} has an impossible sample count or size")
-    if not re.fullmatch("[0-9a-f]*", "".join(entry["index"] for entry in shards)):
+    if "".join([entry["index"] for entry in shards]).encode().translate(None, b"0123456789abcdef"):
         raise ValueError("an index hash is not hexadecimal")
     names = [entry["name"] for entry in shards]
     if names and not are_safe(names):

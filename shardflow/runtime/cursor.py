@@ -25,7 +25,7 @@ class Settings:
     mode: str
     device: torch.device | None
     memory: int
-    prefetch: int
+    prefetch: int | None
     io_threads: int | None
     timeout: float | None
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from shardflow.errors import Cancelled, Failure, ShardflowError
+from shardflow.limits import MiB
 from shardflow.runtime.chain import States, open_chain
 from shardflow.runtime.device import Handoff
 from shardflow.runtime.failures import Budget
@@ -20,6 +21,10 @@ from shardflow.runtime.runner import Runner
 from shardflow.stages import columns
 from shardflow.stages.addresses import Address, cleared, validity
 from shardflow.stages.node import CHUNK, State
+
+# Light batches go by in a millisecond, so it takes more of them to cover the planning of a window. Tiny ones are left
+# at the usual depth, or a small data set would be run many epochs ahead.
+_DEPTH, _LIGHT_DEPTH, _LIGHT_BYTES = 8, 64, 64 * MiB
 
 
 @dataclass(slots=True)
@@ -102,10 +107,10 @@ class Feed:
 
 class ThreadedFeed(Feed):
     def __init__(
-        self, source: Generator[Output, None, None], runner: Runner, depth: int, timeout: float | None
+        self, source: Generator[Output, None, None], runner: Runner, depth: int | None, timeout: float | None
     ) -> None:
         super().__init__(source, runner)
-        self._depth, self._timeout = depth, timeout
+        self._depth, self._adapts, self._timeout = depth or _DEPTH, depth is None, timeout
         self._queue: deque[Output | BaseException] = deque()
         self._held = 0
         self._changed = threading.Condition()
@@ -123,6 +128,8 @@ class ThreadedFeed(Feed):
                     with self._changed:
                         self._queue.append(output)
                         self._held += output.size
+                        if self._adapts and output.size >= _LIGHT_BYTES // _LIGHT_DEPTH // 8:
+                            self._depth = max(_DEPTH, min(_LIGHT_DEPTH, _LIGHT_BYTES // output.size))
                         del output
                         self._runner.meter.hold("queue", self._held)
                         self._changed.notify_all()

@@ -1,5 +1,6 @@
 """The targets that are about shardflow alone: waiting, the GIL, memory, planning, and the cost of measuring."""
 
+import itertools
 import json
 import multiprocessing
 import resource
@@ -35,16 +36,18 @@ def _seconds_a_batch(loader):
 
 
 def _paced(loader, step, epochs):
-    """Seconds spent in steps and outside them, after a warm epoch, with the epochs' boundaries counted in."""
+    """Seconds spent in steps and in asking for batches, after a warm epoch and across the epochs' boundaries."""
     for _ in loader:
         step()
-    stepping, started = 0.0, time.perf_counter()
-    for _ in range(epochs):
-        for _ in loader:
-            before = time.perf_counter()
-            step()
-            stepping += time.perf_counter() - before
-    return stepping, time.perf_counter() - started - stepping
+    batches, waited, started = itertools.chain.from_iterable([loader] * epochs), 0.0, time.perf_counter()
+    while True:
+        before = time.perf_counter()
+        batch = next(batches, None)
+        waited += time.perf_counter() - before
+        if batch is None:
+            return time.perf_counter() - started - waited, waited
+        step()
+        del batch  # freeing it is the step's work
 
 
 def waiting(workload, root):

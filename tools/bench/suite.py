@@ -42,7 +42,8 @@ def run(options):
             results[case] = turns.run_case(case, CASES[case][0], names, root, options.passes)
         print(report.case_table(case, results[case]), flush=True)
         (root / f"{case}.json").write_text(json.dumps(results[case], indent=2))
-    print(report.targets_table(results), flush=True)
+    if results:
+        print(report.targets_table(results), flush=True)
     if "behaviour" in options.cases:
         print(report.table(["what", "measured", "target"], behaviour.measure(root, workloads)))
     if results.keys() & data.COUNTS.keys():

@@ -97,10 +97,10 @@ class _Contender:
 
 
 def _in_the_running(entrants):
-    """A peer that is under half as fast as the best one is in no ratio, and its passes take longest."""
+    """Peers other than webdataset and the best one are in no ratio, and their passes take longest."""
     peers = [e for e in entrants if not e.name.startswith(("shardflow", "webdataset", "floor"))]
     best = max((peer.passes[1]["rate"] for peer in peers), default=0)
-    return [e for e in entrants if e not in peers or e.passes[1]["rate"] >= best / 2]
+    return [e for e in entrants if e not in peers or e.passes[1]["rate"] == best]
 
 
 def run_case(case, workload, names, root, passes):
