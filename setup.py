@@ -10,8 +10,8 @@ setup(
     ext_modules=[
         Extension(
             "shardflow.native._c",
-            sources=[f"{NATIVE}/{name}.c" for name in ("module", "checksum", "decode", "resize", "tar")],
-            depends=[f"{NATIVE}/{name}.h" for name in ("checksum", "decode", "resize", "tar")],
+            sources=[f"{NATIVE}/{name}.c" for name in ("module", "checksum", "decode", "resize", "spans", "tar")],
+            depends=[f"{NATIVE}/{name}.h" for name in ("checksum", "decode", "resize", "spans", "tar")],
             libraries=["jpeg", "m"],
             define_macros=[("Py_LIMITED_API", "0x030A0000")],
             # Without contraction every CPU computes the same filter weights. Without the last flag a

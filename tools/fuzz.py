@@ -79,7 +79,7 @@ def sound_tars():
 
 
 def read_all(index, data, first=0):
-    return block.cut(index, first, len(index), data, 0, "fuzz", None, True)
+    return block.cut(index, first, index.extents(first, len(index)), data, 0, "fuzz", None, True)
 
 
 def walked(data, extension):

@@ -1,7 +1,7 @@
 """A run of samples held field by field, and cutting one out of a shard's bytes."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardflow import native
 from shardflow.archive.grouping import Sample, group
-from shardflow.archive.index import Index
+from shardflow.archive.index import Extents, Index
 from shardflow.archive.pack import END
 from shardflow.archive.tar import walk
 from shardflow.errors import Failure, ShardError
@@ -21,10 +21,9 @@ _MISMATCH = "its checksum is wrong"
 
 
 class Spans(NamedTuple):
-    """One field of a block's samples, still in the shard's bytes: sample `owners[i]` has `data[lows[i]:highs[i]]`."""
+    """One field of a block's samples, still in the shard's bytes: `data[lows[i]:highs[i]]`, or absent if that is -1."""
 
     data: bytes
-    owners: np.ndarray
     lows: np.ndarray
     highs: np.ndarray
 
@@ -34,21 +33,20 @@ class Block:
     """Samples of one shard. A list holds None where a sample lacks the field."""
 
     shard: str
-    keys: list[str]
+    keys: Sequence[str]
     starts: np.ndarray
     columns: dict[str, Spans | list[bytes | None]]
     failures: dict[int, Failure]
     gaps: bool = False  # whether any sample lacks any field
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.starts)
 
     def column(self, field: str) -> list[bytes | None]:
         column = self.columns[field]
         if isinstance(column, Spans):
-            data, (owners, lows, highs) = column.data, (array.tolist() for array in column[1:])
-            values = {owner: data[low:high] for owner, low, high in zip(owners, lows, highs)}
-            column = self.columns[field] = list(map(values.get, range(len(self))))
+            data, bounds = column.data, zip(column.lows.tolist(), column.highs.tolist())
+            column = self.columns[field] = [data[low:high] if low >= 0 else None for low, high in bounds]
         return column
 
     def row(self, i: int) -> dict[str, object]:
@@ -71,37 +69,39 @@ def from_samples(shard: str, samples: list[Sample], keep: Keep) -> Block:
     )
 
 
-def cut(index: Index, first: int, stop: int, data: bytes, base: int, shard: str, keep: Keep, verify: bool) -> Block:
-    """Samples first:stop, from `data`, the shard's bytes from offset `base` on."""
-    count, starts = stop - first, index.starts[first:stop]
-    members = slice(index.first[first], index.first[stop])
-    owners = np.repeat(np.arange(count), index.first[first + 1 : stop + 1] - index.first[first:stop])
-    lows = np.add(starts[owners] - base, index.offsets[members], dtype=np.int64, casting="unsafe")
-    highs, ids = np.add(lows, index.sizes[members], dtype=np.int64, casting="unsafe"), index.field_ids[members]
-    block = Block(shard, index.keys(first, stop), starts, {}, {})
-    for field, chosen in _by_field(index, ids):
-        if not keep or keep(field):
-            block.columns[field] = Spans(data, owners[chosen], lows[chosen], highs[chosen])
-            block.gaps |= not index.width and not np.array_equal(owners[chosen], np.arange(count))
+def cut(index: Index, first: int, run: Extents, data: bytes, base: int, shard: str, keep: Keep, verify: bool) -> Block:
+    """The `run` of samples from number `first` on, out of `data`, the shard's bytes from offset `base` on."""
+    count, lows, highs = len(run.starts), run.lows - base, run.highs - base
+    block = Block(shard, index.keys(first, first + count), run.starts, {}, {})
+    for number in range(index.width) if index.width else np.unique(run.field_ids).tolist():
+        if keep and not keep(index.fields[number]):
+            continue
+        if index.width:
+            spans = Spans(data, lows[number :: index.width], highs[number :: index.width])
+        else:
+            spans, chosen = Spans(data, np.full(count, -1), np.full(count, -1)), run.field_ids == number
+            owners = _owners(run)[chosen]
+            spans.lows[owners], spans.highs[owners] = lows[chosen], highs[chosen]
+            block.gaps |= bool((spans.lows < 0).any())
+        block.columns[index.fields[number]] = spans
     for i, (culprit, cause) in index.faults.items():
-        if first <= i < stop:
+        if first <= i < first + count:
             block.failures[i - first] = block.failure(i - first, culprit, cause)
-    for i in mismatches(index, first, stop, data, base) if verify else ():
-        block.failures[i] = block.failure(i, ", ".join(index.fields[j] for j in ids[owners == i]), _MISMATCH)
+    for i in mismatches(run, data, base) if verify else ():
+        fields = ", ".join(index.fields[j] for j in run.field_ids[_owners(run) == i])
+        block.failures[i] = block.failure(i, fields, _MISMATCH)
     return block
 
 
-def _by_field(index: Index, ids: np.ndarray) -> list[tuple[str, slice | np.ndarray]]:
-    if index.width:
-        return [(field, slice(i, None, index.width)) for i, field in enumerate(index.fields)]
-    return [(index.fields[i], ids == i) for i in np.unique(ids).tolist()]
+def _owners(run: Extents) -> np.ndarray:
+    return np.repeat(np.arange(len(run.counts)), run.counts)
 
 
-def refuse_stale(block: Block, index: Index, first: int, data: bytes, base: int) -> None:
+def refuse_stale(block: Block, run: Extents, data: bytes, base: int) -> None:
     """Bit rot hits single samples. Wholesale mismatch, or sound headers that name another sample, is not that."""
     if wrong := [i for i, failure in block.failures.items() if failure.cause == _MISMATCH]:
         i = wrong[0]
-        span = data[index.starts[first + i] - base : index.ends[first + i] - base]
+        span = data[run.starts[i] - base : run.ends[i] - base]
         if len(wrong) > max(3, len(block) // 2) or _holds_another(span, block.keys[i]):
             raise ShardError(
                 f"{block.failures[i]}, as for {len(wrong)} of the {len(block)} samples read with it. The shard was "
@@ -109,11 +109,10 @@ def refuse_stale(block: Block, index: Index, first: int, data: bytes, base: int)
             )
 
 
-def mismatches(index: Index, first: int, stop: int, data: bytes, base: int) -> list[int]:
-    """Which of samples first:stop fail their checksum, counted from `first`."""
-    rows = np.empty((stop - first, 3), np.uint64)
-    rows[:, 0], rows[:, 1] = index.starts[first:stop] - base, index.ends[first:stop] - base
-    rows[:, 2] = index.checksums[first:stop]
+def mismatches(run: Extents, data: bytes, base: int) -> list[int]:
+    """Which samples of the run fail their checksum."""
+    rows = np.empty((len(run.starts), 3), np.uint64)
+    rows[:, 0], rows[:, 1], rows[:, 2] = run.starts - base, run.ends - base, run.checksums
     if native.extension and native.extension.checksums_hold(data, rows.tobytes()):
         return []
     view, samples = memoryview(data), enumerate(zip(*rows.T.tolist()))

@@ -1,8 +1,9 @@
 """The .sfi format: where each sample of one shard lies. docs/formats.md describes it."""
 
+import functools
 from array import array
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -11,6 +12,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from shardflow.archive.compression import Unpacked
 from shardflow.archive.grouping import RESERVED, group
 from shardflow.archive.tar import Readable, walk
+from shardflow.deferred import Deferred
 from shardflow.errors import ShardError
 from shardflow.limits import Limits
 
@@ -18,6 +20,7 @@ SUFFIX = ".sfi"
 _FORMAT, _VERSION = "shardflow-index", 1
 _ARRAYS = ("starts", "checksums", "members", "field_ids", "offsets", "sizes")
 _WIDTHS = {1: "<u1", 2: "<u2", 4: "<u4", 8: "<u8"}
+_MARK = 16  # samples from one noted member number and key offset to the next
 
 
 def digest(data: bytes) -> str:
@@ -78,8 +81,24 @@ class IndexBuilder:
         )
 
 
+class Extents(NamedTuple):
+    """Where a run of samples, and each of their members, lie in the shard."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    checksums: np.ndarray
+    counts: np.ndarray  # of each sample's members
+    field_ids: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
+
+
+def _split_keys(text: bytes, skip: int, count: int) -> list[str]:
+    return text.decode("utf-8", "surrogateescape").split("\0")[skip : skip + count]
+
+
 class Index:
-    """A checked index. Sample i owns members first[i]:first[i + 1], and bytes starts[i]:ends[i] of the shard."""
+    """A checked index. It stays as small as its file, and positions are worked out for a run at a time."""
 
     def __init__(self, data: bytes, name: str) -> None:
         try:
@@ -98,43 +117,57 @@ class Index:
             raise ValueError("a sample has too many members")
         self.size: int = content["size"]
         self.fields: list[str] = content["fields"]
-        self.checksums, self.field_ids = arrays["checksums"], arrays["field_ids"]
-        self.starts, self.offsets, self.sizes = arrays["starts"].astype(np.int64), arrays["offsets"], arrays["sizes"]
-        self.first = np.concatenate([[0], np.cumsum(arrays["members"], dtype=np.int64)])
+        self._starts, self._checksums, self._counts = arrays["starts"], arrays["checksums"], arrays["members"]
+        self.field_ids, self._offsets, self.sizes = arrays["field_ids"], arrays["offsets"], arrays["sizes"]
         self.faults = {int(i): (field and str(field), str(cause)) for i, field, cause in content["faults"]}
         self._keys: bytes = content["keys"]
-        self._key_starts = np.concatenate([[0], np.flatnonzero(np.frombuffer(self._keys, np.uint8) == 0) + 1])
+        first = np.concatenate([[0], np.cumsum(self._counts, dtype=np.int64)])
+        key_starts = np.concatenate([[0], np.flatnonzero(np.frombuffer(self._keys, np.uint8) == 0) + 1])
         sound = (
             type(self.size) is int
             and 0 <= self.size < 2**60
             and type(self.fields) is list
             and all(type(field) is str and field not in RESERVED for field in self.fields)
             and len(set(self.fields)) == len(self.fields)
-            and len(self.starts) == len(self.checksums) == len(self.first) - 1 == len(self._key_starts) - 1
-            and self.first[-1] == len(self.field_ids) == len(self.offsets) == len(self.sizes)
+            and len(self._starts) == len(self._checksums) == len(first) - 1 == len(key_starts) - 1
+            and first[-1] == len(self.field_ids) == len(self._offsets) == len(self.sizes)
             and all(int(arrays[name].max(initial=0)) <= self.size for name in ("starts", "offsets", "sizes"))
             and (not len(self.field_ids) or int(self.field_ids.max()) < len(self.fields))
         )
         if not sound:
             raise ValueError("its parts do not agree")
-        members = np.diff(self.first)
-        reach, filled = self.offsets.astype(np.int64) + self.sizes.astype(np.int64), members > 0
-        self.ends = self.starts.copy()
-        self.ends[filled] += reach[self.first[1:][filled] - 1]
-        inside = reach <= np.repeat(self.ends - self.starts, members)
-        if not inside.all() or (self.ends > np.append(self.starts[1:], self.size)).any():
-            raise ValueError("its samples overlap, or lie outside the shard")
+        self._first_marks, self._key_marks = first[::_MARK].copy(), np.append(key_starts[::_MARK], key_starts[-1])
         # Usually every sample has all fields, in one order. Then this is their number, and otherwise 0.
         width = len(self.fields)
-        alike = width and (members == width).all() and (self.field_ids.reshape(-1, width) == np.arange(width)).all()
-        self.width = width if alike else 0
+        alike = width and (self._counts == width).all()
+        self.width = width if alike and (self.field_ids.reshape(-1, width) == np.arange(width)).all() else 0
+        whole = self.extents(0, len(self))
+        inside = whole.highs <= np.repeat(whole.ends, whole.counts)
+        if not inside.all() or (whole.ends > np.append(whole.starts[1:], self.size)).any():
+            raise ValueError("its samples overlap, or lie outside the shard")
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return len(self._starts)
 
-    def keys(self, first: int, stop: int) -> list[str]:
-        text = self._keys[self._key_starts[first] : self._key_starts[stop]].decode("utf-8", "surrogateescape")
-        return text.split("\0")[:-1]
+    def _first_member(self, sample: int) -> int:
+        if self.width:
+            return sample * self.width
+        return int(self._first_marks[sample // _MARK]) + int(self._counts[sample - sample % _MARK : sample].sum())
+
+    def extents(self, first: int, stop: int) -> Extents:
+        members = slice(self._first_member(first), self._first_member(stop))
+        starts, counts = self._starts[first:stop].astype(np.int64), self._counts[first:stop].astype(np.int64)
+        lows = starts.repeat(self.width or counts) + self._offsets[members].astype(np.int64)
+        highs = lows + self.sizes[members].astype(np.int64)
+        if self.width:
+            ends = highs[self.width - 1 :: self.width]
+        else:
+            ends = np.where(counts > 0, np.append(0, highs)[np.cumsum(counts)], starts)
+        return Extents(starts, ends, self._checksums[first:stop], counts, self.field_ids[members], lows, highs)
+
+    def keys(self, first: int, stop: int) -> Deferred:
+        text = self._keys[self._key_marks[first // _MARK] : self._key_marks[-(-stop // _MARK)]]
+        return Deferred(functools.partial(_split_keys, text, first % _MARK, stop - first), stop - first)
 
 
 class _Recorder:

@@ -45,7 +45,7 @@ class Lookup:
             np.searchsorted(hashes, hash(key)) : np.searchsorted(hashes, hash(key), "right")
         ].tolist():
             shard, number = self._locate(position)
-            if self._reader.index(shard).keys(number, number + 1) == [key]:
+            if self._reader.index(shard).keys(number, number + 1)[0] == key:
                 found.append(position)
         return found
 

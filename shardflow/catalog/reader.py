@@ -89,18 +89,18 @@ class Reader:
         With `diagnose`, checksums that point to a stale index are an error, and not bad samples.
         """
         shard, index, cache = self._set.table.shards[number], self.index(number), self._set.cache
-        name, limits = urls.redact(shard.url), self._set.limits
-        if (largest := int(index.sizes[index.first[first] : index.first[stop]].max(initial=0))) > limits.member:
+        name, limits, run = urls.redact(shard.url), self._set.limits, index.extents(first, stop)
+        if (largest := int((run.highs - run.lows).max(initial=0))) > limits.member:
             raise ShardError(f"{name}: " + refusal(limits, "member", f"a member has {largest:,} bytes"))
 
         def cut(data: bytes) -> Block:
-            samples = block.cut(index, first, stop, data, start, name, self._set.keep, self._set.verify)
+            samples = block.cut(index, first, run, data, start, name, self._set.keep, self._set.verify)
             if diagnose:
-                block.refuse_stale(samples, index, first, data, start)
+                block.refuse_stale(samples, run, data, start)
             return samples
 
-        low, high = (first - first % step, min(stop + -stop % step, len(index))) if cache else (first, stop)
-        start, end = int(index.starts[low]), int(index.ends[high - 1])
+        whole = index.extents(first - first % step, min(stop + -stop % step, len(index))) if cache else run
+        start, end = int(whole.starts[0]), int(whole.ends[-1])
         if not cache:
             return cut(self._storage.read_range(shard.url, start, end, shard.size))
         key = (name, shard.digest, start, end)
@@ -110,7 +110,7 @@ class Reader:
                 return cut(data)
             self._storage.counts["cache_misses"] += 1
             data = self._storage.read_range(shard.url, start, end, shard.size)
-            if not block.mismatches(index, low, high, data, start):  # damage may be mended at the source
+            if not block.mismatches(whole, data, start):  # damage may be mended at the source
                 cache.put(key, data)
         return cut(data)
 

@@ -44,7 +44,8 @@ class _Check:
         yield from (reader.read(number, *span, diagnose=False) for span in reader.spans(number))
         # Checksums cover each sample with its headers, which leaves what follows the last.
         index = reader.index(number)
-        for sample in reader.stream(number, int(index.ends[-1]) + 511 & ~511 if len(index) else 0):
+        end = int(index.extents(len(index) - 1, len(index)).ends[0]) if len(index) else 0
+        for sample in reader.stream(number, end + 511 & ~511):
             if not index.faults:
                 raise ShardError(f'{urls.redact(shard.url)}: sample "{sample.key}" is not in the index')
 

@@ -16,6 +16,7 @@ import msgpack
 import numpy as np
 import orjson
 
+from shardflow.archive.slices import Slices
 from shardflow.errors import ShardflowError
 from shardflow.fields import base
 from shardflow.fields.base import Decoder, Seeds, Simple
@@ -28,6 +29,14 @@ _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the fi
 
 class NeedsPickle(ShardflowError):
     """The field can only be decoded by unpickling, which the caller has not allowed."""
+
+
+class _Text(Simple):
+    def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
+        if isinstance(datas, Slices):
+            with contextlib.suppress(UnicodeDecodeError):
+                return datas.texts(), {}
+        return super().column(datas, seeds, limits)
 
 
 def _may_overflow(text: bytes) -> bool:
@@ -73,6 +82,13 @@ def _npy_header(data: bytes) -> bytes:
     return data[: 8 + width + min(int.from_bytes(data[8 : 8 + width], "little"), 1 << 16)]
 
 
+def _bodies(datas: Sequence[bytes], header: bytes, length: int) -> bytearray | None:
+    if isinstance(datas, Slices):
+        return datas.bodies(header, length)
+    bodies = [memoryview(data)[len(header) :] for data in datas if len(data) == length and data.startswith(header)]
+    return bytearray().join(bodies) if len(bodies) == len(datas) else None
+
+
 class _Npy(Decoder):
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
@@ -89,13 +105,11 @@ class _Npy(Decoder):
 
     def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
         with contextlib.suppress(Exception):
-            header = _npy_header(datas[0])
+            header = _npy_header(datas.first() if isinstance(datas, Slices) else datas[0])
             shape, fortran, dtype = _npy_layout(header)
-            skip = len(header)
-            length = skip + math.prod(shape) * dtype.itemsize
-            bodies = [memoryview(data)[skip:] for data in datas if len(data) == length and data.startswith(header)]
-            if len(bodies) == len(datas) and shape and not fortran and dtype.kind in "biufc" and dtype.isnative:
-                return np.frombuffer(bytearray().join(bodies), dtype).reshape(len(datas), *shape), {}
+            plain = shape and not fortran and dtype.kind in "biufc" and dtype.isnative
+            if plain and (bodies := _bodies(datas, header, len(header) + math.prod(shape) * dtype.itemsize)):
+                return np.frombuffer(bodies, dtype).reshape(len(datas), *shape), {}
         return super().column(datas, seeds, limits)
 
 
@@ -166,7 +180,7 @@ def decoder_for(field: str, allow_pickle: bool = False) -> Decoder | None:
     if extension == "gz":
         return _Gzip(decoder_for(field.rpartition(".")[0], allow_pickle))
     decoders: dict[str, Decoder] = {
-        **dict.fromkeys(base.TEXT, Simple(bytes.decode)),
+        **dict.fromkeys(base.TEXT, _Text(bytes.decode)),
         **dict.fromkeys(base.INTEGER, Simple(int)),
         **dict.fromkeys(base.JSON, _Json()),
         **dict.fromkeys(base.MSGPACK, Simple(functools.partial(msgpack.unpackb, strict_map_key=False), objects=True)),

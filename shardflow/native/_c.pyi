@@ -6,8 +6,20 @@ def decode(
 ) -> list[str]:
     """Run (data, box, flip, width, height, output address) jobs. Each gives an error message, or ""."""
 
-def cut(buffers: list[bytes], spans: bytes, /) -> list[bytes]:
-    """`buffers[i][low:high]` for each (i, low, high) of native int64 in `spans`."""
+def cut(buffers: list[bytes], spans: bytes, text: bool = False, /) -> list[bytes] | list[str]:
+    """`buffers[i][low:high]` for each (i, low, high) of native int64 in `spans`; with `text`, decoded as UTF-8."""
+
+def bodies(buffers: list[bytes], spans: bytes, header: bytes, length: int, /) -> bytearray | None:
+    """What `cut` gives, joined without the `header` of each. None unless all have it, and are `length` long."""
+
+def condense(buffers: list[bytes], spans: bytes, /) -> tuple[list[bytes], bytes]:
+    """The same values, in one buffer that holds nothing else."""
+
+def spread(data: bytes, rows: bytes, table: bytearray, tiers: int, first: int, /) -> list[bytes]:
+    """Copy each (slot, low, high) of `rows` to the buffer of its slot's tier, and note its span at `table[slot]`.
+
+    The slots of `table` are cut into equal tiers, whose buffers are numbered from `first`.
+    """
 
 def members(buffer: bytes, at: int, base: int, largest: int, /) -> tuple[list[tuple[str, int, int, bytes, None]], int]:
     """The plain TAR members from `buffer[at]` on, as `walk` gives them, and where they end."""

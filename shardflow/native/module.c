@@ -7,6 +7,7 @@
 #include "checksum.h"
 #include "decode.h"
 #include "resize.h"
+#include "spans.h"
 #include "tar.h"
 
 static PyObject *py_measure(PyObject *self, PyObject *args) {
@@ -57,53 +58,6 @@ static PyObject *py_decode(PyObject *self, PyObject *args) {
     return result;
 }
 
-typedef struct {
-    int64_t buffer, low, high;
-} Span;
-
-/* Where span `i` starts, with its length in `length`. NULL, with an exception set, if it is not inside a buffer. */
-static const char *locate(PyObject *buffers, const char *spans, Py_ssize_t i, Py_ssize_t *length) {
-    Span span;
-    char *data;
-    memcpy(&span, spans + i * sizeof span, sizeof span);
-    PyObject *buffer = PyList_GetItem(buffers, (Py_ssize_t)span.buffer);
-    if (!buffer || PyBytes_AsStringAndSize(buffer, &data, length) < 0) return NULL;
-    if (span.low < 0 || span.low > span.high || span.high > *length) {
-        PyErr_SetString(PyExc_ValueError, "a span is outside its buffer");
-        return NULL;
-    }
-    *length = (Py_ssize_t)(span.high - span.low);
-    return data + span.low;
-}
-
-/* Shuffled samples lie all over memory. Asking for the next few early lets those cache misses overlap. */
-#define AHEAD 4
-#define AHEAD_BYTES 1024
-
-static PyObject *py_cut(PyObject *self, PyObject *args) {
-    PyObject *buffers;
-    const char *spans, *data;
-    Py_ssize_t size, length;
-    if (!PyArg_ParseTuple(args, "O!y#", &PyList_Type, &buffers, &spans, &size)) return NULL;
-    Py_ssize_t count = size / sizeof(Span);
-    PyObject *result = PyList_New(count);
-    for (Py_ssize_t i = -AHEAD; result && i < count; i++) {
-        if (i + AHEAD < count) {
-            if (!(data = locate(buffers, spans, i + AHEAD, &length))) goto failed;
-            for (Py_ssize_t at = 0; at < length && at < AHEAD_BYTES; at += 64) __builtin_prefetch(data + at);
-        }
-        if (i < 0) continue;
-        data = locate(buffers, spans, i, &length);
-        PyObject *value = data ? PyBytes_FromStringAndSize(data, length) : NULL;
-        if (!value) goto failed;
-        PyList_SetItem(result, i, value);
-    }
-    return result;
-failed:
-    Py_DECREF(result);
-    return NULL;
-}
-
 static PyObject *py_members(PyObject *self, PyObject *args) {
     const char *buffer;
     Py_ssize_t length, at;
@@ -145,6 +99,9 @@ static PyMethodDef methods[] = {
     {"measure", py_measure, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {"cut", py_cut, METH_VARARGS, NULL},
+    {"bodies", py_bodies, METH_VARARGS, NULL},
+    {"condense", py_condense, METH_VARARGS, NULL},
+    {"spread", py_spread, METH_VARARGS, NULL},
     {"members", py_members, METH_VARARGS, NULL},
     {"checksums_hold", py_checksums_hold, METH_VARARGS, NULL},
     {"kernel", py_kernel, METH_NOARGS, NULL},

@@ -6,6 +6,8 @@ Saved states pin this order, so it must never change for given options.
 """
 
 import functools
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,14 +63,38 @@ class Window(NamedTuple):
     stops: np.ndarray
     key: int | None
 
+    def _places(self, positions: np.ndarray) -> np.ndarray:
+        """For each position, its place among the blocks' samples laid end to end."""
+        slots = positions - self.start
+        return slots if self.key is None else hashing.permutation(self.key, self.stop - self.start)[slots]
+
     def samples(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, its block and its number in that block's shard."""
-        slots = positions - self.start
-        if self.key is not None:
-            slots = hashing.permutation(self.key, self.stop - self.start)[slots]
-        lengths = self.stops - self.firsts
-        blocks = np.repeat(np.arange(len(lengths)), lengths)[slots]
-        return blocks, slots + (self.stops - np.cumsum(lengths))[blocks]
+        places, lengths = self._places(positions), self.stops - self.firsts
+        blocks = np.repeat(np.arange(len(lengths)), lengths)[places]
+        return blocks, places + (self.stops - np.cumsum(lengths))[blocks]
+
+    def runs(self, positions: np.ndarray, gaps: list[int]) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """The same by block, in the order of the data: a block, its samples, and their places in `positions`.
+
+        A run of block i ends where more than `gaps[i]` samples are left out.
+        """
+        places, edges = self._places(positions), np.cumsum(self.stops - self.firsts)
+        whole = len(places) == edges[-1] and (np.diff(positions) == 1).all()
+        if whole:  # inverting is much quicker than sorting
+            slots = np.empty_like(places)
+            slots[places] = np.arange(len(places))
+        else:
+            slots = np.argsort(places)
+        places = places[slots]
+        cuts = np.searchsorted(places, np.append(0, edges))
+        order = np.lexsort((self.firsts, self.shards))
+        for block in order[(cuts[1:] > cuts[:-1])[order]].tolist():
+            mine = slice(cuts[block], cuts[block + 1])
+            samples = places[mine] + (self.stops[block] - edges[block])
+            breaks = [] if whole else (np.flatnonzero(np.diff(samples) - 1 > gaps[block]) + 1).tolist()
+            for low, high in itertools.pairwise([0, *breaks, len(samples)]):
+                yield block, samples[low:high], slots[mine][low:high]
 
 
 class _Group(NamedTuple):

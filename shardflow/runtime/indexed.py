@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,14 +28,32 @@ log = logging.getLogger("shardflow")
 _AHEAD_BYTES, _AHEAD_PIECES = 96 * MiB, 64  # under the smallest default window, so that just one is read ahead
 _GAP = MiB // 2  # unwanted bytes that are cheaper to read than to ask around
 _NEARBY_ATTEMPTS = 3
+_NEXT_EPOCH = "next epoch"
+
+
+class _Read(NamedTuple):
+    call: Callable[[], None]
+    shard: int
+    size: int
 
 
 class _Piece:
-    """Some samples of one window, on their way from storage."""
+    """Some samples of one window, on their way from storage. Sizes count stored bytes."""
 
-    def __init__(self, shelf: Shelf, count: int, size: int) -> None:
-        self.shelf, self.count, self.size, self.taken = shelf, count, size, 0
-        self.reads: list[tuple[Task, int]] = []
+    def __init__(self, shelf: Shelf, count: int, reads: list[_Read]) -> None:
+        self.shelf, self.count, self.size, self.taken = shelf, count, sum(read.size for read in reads), 0
+        self.waiting = deque(reads)
+        self.running: list[tuple[Task, int]] = []
+        self._asked = 0
+
+    def held(self) -> int:
+        return int(self._asked * self.shelf.share_held)
+
+    def start(self, runner: Runner, room: float = math.inf) -> None:
+        while self.waiting and self.waiting[0].size <= room:
+            call, shard, size = self.waiting.popleft()
+            self.running.append((runner.fetch(call), shard))
+            self._asked, room = self._asked + size, room - size
 
 
 class Indexed(Lane):
@@ -47,6 +67,7 @@ class Indexed(Lane):
         self._unplanned: split.Ranges | None = None
         self._first_plan: split.Ranges = []
         self._cap: int | None = None
+        self._room_made = True
 
     def _window(self, address: int) -> Window:
         epoch, lanes, position = locate(address)
@@ -61,37 +82,31 @@ class Indexed(Lane):
     def _sample_bytes(self, window: Window) -> np.ndarray:
         return self._table.sizes[window.shards] // self._table.counts[window.shards]
 
-    def _fetch(self, epoch: int, window: Window, positions: np.ndarray, now: bool = False) -> _Piece:
-        """Start the ranged reads for these positions, with each read's samples going straight to their slots."""
+    def _piece(self, epoch: int, window: Window, positions: np.ndarray) -> _Piece:
+        """Plan the ranged reads for these positions, with each read's samples going straight to their slots."""
         table, reader = self._table, self._runner.reader(self._shards)
-        blocks, samples = window.samples(positions)
-        numbers, sample_bytes = table.firsts[window.shards][blocks] + samples, self._sample_bytes(window)[blocks]
-        slots = np.argsort(numbers)
-        blocks, samples = blocks[slots], samples[slots]
-        breaks = np.flatnonzero((np.diff(blocks) != 0) | ((np.diff(samples) - 1) * sample_bytes[slots][1:] > _GAP)) + 1
-        shelf = Shelf(hashing.keys(hashing.key("sample", self._program.options.seed, epoch), numbers), len(breaks) + 1)
-        piece = _Piece(shelf, len(positions), int(sample_bytes.sum()))
+        each = self._sample_bytes(window).tolist()
         steps = block_samples(table.counts[window.shards], table.sizes[window.shards], self._shuffling.block_bytes)
+        numbers, reads = np.empty(len(positions), np.int64), list[_Read]()
 
-        def read(number: int, shard: int, step: int, wanted: np.ndarray, places: np.ndarray) -> None:
+        def read(number: int, shard: int, step: int, wanted: np.ndarray, slots: np.ndarray) -> None:
             first, stop = int(wanted[0]), int(wanted[-1]) + 1
             block = reader.read(shard, first, stop, step)
-            every = len(wanted) == stop - first and bool(np.diff(wanted).all())
-            shelf.put(number, block, None if every else wanted - first, places)
+            every = len(wanted) == stop - first and bool((wanted[1:] != wanted[:-1]).all())
+            shelf.put(number, block, None if every else wanted - first, slots)
 
-        for number, (low, high) in enumerate(zip([0, *breaks.tolist()], [*breaks.tolist(), len(slots)])):
-            shard = int(window.shards[blocks[low]])
-            call = functools.partial(read, number, shard, int(steps[blocks[low]]), samples[low:high], slots[low:high])
-            if now and not len(breaks):  # not behind a window's worth of read-ahead
-                call()
-            else:
-                piece.reads.append((self._runner.fetch(call), shard))
-        return piece
+        for block, samples, slots in window.runs(positions, [_GAP // max(1, size) for size in each]):
+            shard = int(window.shards[block])
+            numbers[slots] = table.firsts[shard] + samples
+            call = functools.partial(read, len(reads), shard, int(steps[block]), samples, slots)
+            reads.append(_Read(call, shard, each[block] * len(samples)))
+        shelf = Shelf(hashing.keys(hashing.key("sample", self._program.options.seed, epoch), numbers), len(reads))
+        return _Piece(shelf, len(positions), reads)
 
     def _await(self, piece: _Piece) -> None:
-        for task, shard in piece.reads:
+        for task, shard in piece.running:
             self._runner.wait(task, "storage", self._reading(shard))
-        piece.reads = []
+        piece.running = []
 
     def _reading(self, shard: int) -> Callable[[], str]:
         return lambda: f"reading {urls.redact(self._table.shards[shard].url)}"
@@ -103,12 +118,8 @@ class Indexed(Lane):
     def _begin(self) -> None:
         self._unplanned = self._first_plan = split.section(self.ranges, 0, self._allowed)
 
-    def _plan(self, held: int, ahead: list[_Piece], needed: bool) -> bool:
-        """Start on the next piece if there is room, or if it is `needed` now."""
-        if not self._unplanned:
-            return False
-        if not needed and (len(ahead) >= _AHEAD_PIECES or sum(piece.size for piece in ahead) >= _AHEAD_BYTES):
-            return False
+    def _plan(self) -> None:
+        assert self._unplanned
         (start, stop), room = self._unplanned[0], self._runner.read_bytes
         window, (epoch, _, position) = self._window(start), locate(start)
         each = max(1, int(self._sample_bytes(window) @ (window.stops - window.firsts)) // (window.stop - window.start))
@@ -122,45 +133,53 @@ class Indexed(Lane):
                     "raise memory=, or lower window_size=",
                     format_size(each * (window.stop - window.start)),
                 )
-        if not needed and held + count * each > room:
-            return False
-        self._pieces.append(self._fetch(epoch, window, np.arange(position, position + count)))
+        self._pieces.append(self._piece(epoch, window, np.arange(position, position + count)))
         self._unplanned = split.section(self._unplanned, count)
-        return True
+
+    def _successor(self) -> "Indexed":
+        notes, key = self._runner.notes, (self._program, _NEXT_EPOCH)
+        if key not in notes:
+            notes[key] = Indexed(self._program, self._runner, self._shuffling, self.epoch + 1, None)
+            notes[key].limit(self._cap or self._table.total)
+            notes[key]._begin()
+        return notes[key]
 
     def _read_ahead(self) -> None:
-        notes, key = self._runner.notes, (self._program, "next epoch")
+        """The first piece is read whatever it takes, and later ones as the taking of it makes room."""
+        runner = self._runner
         if self._unplanned is None:
             self._begin()
-            if early := notes.pop(key, None):
+            if early := runner.notes.pop((self._program, _NEXT_EPOCH), None):
                 if early._first_plan == self._first_plan:
                     self._pieces, self._unplanned = early._pieces, early._unplanned
                 else:
                     early.close()
+        if not self._pieces:
+            self._plan()
+        self._pieces[0].start(runner)
+        window = max(self._pieces[0].size, self._shuffling.window_bytes if self._shuffling.permute else 0)
+        allowed = min(runner.read_bytes, window + runner.lead_bytes)
         while True:
-            node = self
-            if not self._unplanned and self._runner.next_pass:
-                if key not in notes:
-                    notes[key] = Indexed(self._program, self._runner, self._shuffling, self.epoch + 1, None)
-                    notes[key].limit(self._cap or self._table.total)
-                    notes[key]._begin()
-                node = notes[key]
+            node = self._successor() if not self._unplanned and runner.next_pass else self
             pieces = [*self._pieces, *(node._pieces if node is not self else ())]
-            held = sum(piece.size for piece in pieces)
-            if not node._plan(held, pieces[1:], needed=not self._pieces and node is self):
-                self._runner.meter.hold(self._program, held)
-                return
+            pieces[-1].start(runner, allowed - sum(piece.held() for piece in pieces))
+            enough = len(pieces) > _AHEAD_PIECES or sum(piece.size for piece in pieces[1:]) >= _AHEAD_BYTES
+            if enough or pieces[-1].waiting or not node._unplanned:
+                break
+            node._plan()
+        self._await(pieces[0])
+        runner.meter.hold(self._program, sum(piece.shelf.size() for piece in pieces))
 
     def pull(self, most: int) -> Chunk | None:
         if self._allowed <= 0:
             return None
-        if not self._pieces or not self._pieces[0].taken:  # room is made only by finishing a piece
+        if self._room_made:
             self._read_ahead()
         piece = self._pieces[0]
-        self._await(piece)
-        addresses = self.advance(min(most, piece.count - piece.taken))
+        share, addresses = piece.shelf.share_held, self.advance(min(most, piece.count - piece.taken))
         chunk = piece.shelf.take(piece.taken, addresses)
         piece.taken += len(chunk)
+        self._room_made = piece.shelf.share_held < share
         if piece.taken == piece.count:
             self._pieces.popleft()
         self._runner.meter.counts["samples_read"] += len(chunk)
@@ -175,7 +194,11 @@ class Indexed(Lane):
             while done < len(order) and addresses[order[done]] < base + window.stop:
                 done += 1
             some = [addresses[i] for i in order[start:done]]
-            parts.append((self._fetch(epoch, window, np.array([a - base for a in some]), now=trial), some))
+            piece = self._piece(epoch, window, np.array([a - base for a in some]))
+            if trial and len(piece.waiting) == 1:  # not behind a window's worth of read-ahead
+                piece.waiting.pop().call()
+            piece.start(self._runner)
+            parts.append((piece, some))
         for piece, _ in parts:
             self._await(piece)
         chunk = Chunk.join([piece.shelf.take(0, some) for piece, some in parts])
@@ -190,6 +213,6 @@ class Indexed(Lane):
 
     def close(self) -> None:
         for piece in self._pieces:
-            for task, _ in piece.reads:
+            for task, _ in piece.running:
                 task.cancel()
         self._pieces.clear()

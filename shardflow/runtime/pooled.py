@@ -5,6 +5,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
+from shardflow.deferred import Deferred
 from shardflow.errors import Failure, SampleError
 from shardflow.limits import MiB
 from shardflow.pools.threads import Task
@@ -78,7 +79,7 @@ class Pooled(Node):
         size = self._weigh_input(work.items)
         if self._segment.collates:
             origins = chunk.origins
-            chunk = Chunk([], [[BATCH, chunk.addresses]], chunk.seeds[:1], columns.Deferred(lambda: origins[:1], 1))
+            chunk = Chunk([], [[BATCH, chunk.addresses]], chunk.seeds[:1], Deferred(lambda: origins[:1], 1))
         else:
             chunk = Chunk([], chunk.addresses, chunk.seeds, chunk.origins)
         if self._pooled and not self._pace.trivial:

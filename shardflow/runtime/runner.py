@@ -1,5 +1,6 @@
 """What the nodes of a running chain share: threads, readers, the memory budget and the way to stop."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -48,12 +49,11 @@ class Runner:
         self.doing: Callable[[], str] = lambda: "planning"
         self.notes: dict[Any, Any] = {}  # what nodes pass on to their successors in the next epoch
 
-        # Two default windows fit in the share for reads, so one loads while the other drains.
         self.sources = max(1, sum(isinstance(member.source, Shards) for member in program.family()))
         self.read_bytes = memory * 5 // 8 // self.sources
         self.task_bytes = memory * 3 // 16 // max(1, len(self.workers.pooled))
         self.queue_bytes = memory * 3 // 16
-        self._program, self._io_threads, self._most_reads = program, io_threads, max(1, memory // (16 * MiB))
+        self._program, self._io_threads, self._memory = program, io_threads, memory
         self._io: Threads | None = None
         self._readers: dict[int, Reader] = {}
 
@@ -64,19 +64,24 @@ class Runner:
 
     def fetch(self, read: Callable[[], Any]) -> Task:
         if not self._io:
-            count = min(self._io_threads or self._fitting_reads(), self._most_reads)
+            count = min(self._io_threads or self._fitting_reads(), max(1, self._memory // (16 * MiB)))
             self._io = Threads(count, lambda _, call, task: call(), "io")
         return self._io.submit(read)
 
+    @functools.cached_property
+    def _local(self) -> bool:
+        tables = (member.source.shards.table for member in self._program.family() if isinstance(member.source, Shards))
+        ends = (shard for table in tables for shard in table.shards[:: len(table.shards) - 1 or 1])
+        return all(urls.scheme(shard.url) == "file" for shard in ends)
+
+    @property
+    def lead_bytes(self) -> int:
+        """How far reads may run ahead of one full window. Remote ones need more, to ride out slow requests."""
+        return self._memory // (8 if self._local else 4) // self.sources
+
     def _fitting_reads(self) -> int:
         """A local read is mostly a copy, and more of those than cores only evict each other from the CPU's cache."""
-        tables = (member.source.shards.table for member in self._program.family() if isinstance(member.source, Shards))
-        local = all(
-            urls.scheme(shard.url) == "file"
-            for table in tables
-            for shard in table.shards[:: len(table.shards) - 1 or 1]
-        )
-        return max(2, min(_REMOTE_READS, cores_per_rank() if local else _REMOTE_READS) // self.worker[1])
+        return max(2, min(_REMOTE_READS, cores_per_rank() if self._local else _REMOTE_READS) // self.worker[1])
 
     def wait(self, task: Task, kind: str, doing: Callable[[], str]) -> Any:
         if not task.done():

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardflow.deferred import Deferred
 from shardflow.errors import Failure
 from shardflow.stages import columns
 from shardflow.stages.addresses import Address
-from shardflow.stages.columns import Column, Deferred
+from shardflow.stages.columns import Column
 
 Origin = tuple[str, str, int | None]  # the shard, key and offset of an item's first sample
 

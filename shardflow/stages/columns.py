@@ -5,12 +5,15 @@ A column is a list of items, or one of the classes here. `rows` gives the items 
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+
+from shardflow.archive.slices import Slices
+from shardflow.deferred import Deferred
 
 
 class Objects(list[Any]):
@@ -67,31 +70,6 @@ class Records:
         return dict(zip(self.names or (), self.columns))
 
 
-class Deferred(Sequence[Any]):
-    """A list that is made when it is first looked at. Most pipelines never look at keys."""
-
-    def __init__(self, make: Callable[[], list[Any]], count: int) -> None:
-        self._make, self._count = make, count
-        self._values: list[Any] | None = None
-
-    def values(self) -> list[Any]:
-        if self._values is None:
-            self._values = self._make()
-        return self._values
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, where: Any) -> Any:
-        return self.values()[where]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.values())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.values(),)
-
-
 Column = list[Any] | Deferred | Stack | Records
 
 
@@ -130,7 +108,7 @@ def concatenate(parts: Sequence[Any]) -> Column:
     first = parts[0]
     if len(parts) == 1:
         return first
-    if any(_form(part) != _form(first) for part in parts):
+    if isinstance(first, Slices) or any(_form(part) != _form(first) for part in parts):
         return [item for part in parts for item in rows(part)]
     if isinstance(first, Records):
         return Records(first.names, [concatenate(same) for same in zip(*(part.columns for part in parts))])
@@ -186,7 +164,7 @@ def weigh(value: Any, depth: int = 0) -> int:
     if isinstance(value, dict):
         return 64 * len(value) + (sum(weigh(item, depth + 1) for item in value.values()) if depth < 6 else 0)
     if isinstance(value, Deferred):
-        return 64 * len(value)
+        return 64 * len(value) + (value.size() if isinstance(value, Slices) else 0)
     if isinstance(value, Stack):
         return value.array.nbytes
     if isinstance(value, (np.ndarray, torch.Tensor)):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardflow.archive.slices import Slices
 from shardflow.catalog.dataset import field_names
 from shardflow.errors import ShardflowError
 from shardflow.fields.base import Decoder, extension
@@ -26,6 +27,7 @@ from shardflow.stages.segment import (
     name_of,
 )
 
+Raw = list[bytes] | Slices
 Handler = Callable[[str, bytes], Any]
 
 
@@ -83,7 +85,9 @@ class Decode(Stage):
         for name, column in fields.items():
             if name not in named and (not isinstance(name, str) or (self.only is not None and name not in self.only)):
                 continue
-            if name.startswith("__") or type(column) is not list or bytes not in (kinds := set(map(type, column))):
+            if name.startswith("__") or not isinstance(column, (list, Slices)) or type(column) is Objects:
+                continue
+            if bytes not in (kinds := {bytes} if isinstance(column, Slices) else set(map(type, column))):
                 continue  # decoded already
             # Samples from different sources of a mix may differ in that.
             raw = None if len(kinds) == 1 else [i for i, value in enumerate(column) if type(value) is bytes]
@@ -96,7 +100,7 @@ class Decode(Stage):
             removed = failed | removed
         return columns.dicts(fields), removed
 
-    def _field(self, name: str, named: dict[str, Any], datas: list[bytes], context: Context) -> tuple[Column, Removed]:
+    def _field(self, name: str, named: dict[str, Any], datas: Raw, context: Context) -> tuple[Column, Removed]:
         if name not in named and self.handlers:
             return self._handled(name, datas, context)
         decoder = named[name] if name in named else decoder_for(name, self.allow_pickle)
@@ -106,7 +110,7 @@ class Decode(Stage):
             return self.call_each(decoder, context, datas, field=name)
         return self._built_in(name, decoder, datas, context)
 
-    def _built_in(self, name: str, decoder: Decoder, datas: list[bytes], context: Context) -> tuple[Column, Removed]:
+    def _built_in(self, name: str, decoder: Decoder, datas: Raw, context: Context) -> tuple[Column, Removed]:
         try:
             values, failed = decoder.column(datas, context.seeds, context.limits)
         except ShardflowError as error:
@@ -119,7 +123,7 @@ class Decode(Stage):
             values = Objects(values)
         return values, {i: Bad(name, cause) for i, cause in failed.items()}
 
-    def _handled(self, name: str, datas: list[bytes], context: Context) -> tuple[Column, Removed]:
+    def _handled(self, name: str, datas: Raw, context: Context) -> tuple[Column, Removed]:
         """webdataset's handlers go first, after unpacking. What all of them pass on is decoded by extension."""
         values, removed = self.call_each(functools.partial(self._offer, name, context), context, datas, field=name)
         rest = [i for i, value in enumerate(values) if value is None and i not in removed]

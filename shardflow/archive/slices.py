@@ -1,0 +1,36 @@
+"""A column of bytes that still lie in larger buffers. Only the C extension makes and reads these."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from shardflow import native
+from shardflow.deferred import Deferred
+
+SPAN_BYTES = 24  # the buffer's number, low and high, as native int64
+
+
+class Slices(Deferred):
+    """A decoder that knows this class saves making a `bytes` for each sample."""
+
+    def __init__(self, buffers: list[bytes], spans: bytes) -> None:
+        super().__init__(functools.partial(native.extension.cut, buffers, spans), len(spans) // SPAN_BYTES)
+        self._buffers, self._spans = buffers, spans
+
+    def first(self) -> bytes:
+        return native.extension.cut(self._buffers, self._spans[:SPAN_BYTES])[0]
+
+    def size(self) -> int:
+        spans = np.frombuffer(self._spans, np.int64)
+        return int((spans[2::3] - spans[1::3]).sum())
+
+    def texts(self) -> list[str]:
+        return native.extension.cut(self._buffers, self._spans, True)
+
+    def bodies(self, header: bytes, length: int) -> bytearray | None:
+        """All values joined without their `header`, if all start with it and have `length` bytes."""
+        return native.extension.bodies(self._buffers, self._spans, header, length)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slices, native.extension.condense(self._buffers, self._spans)

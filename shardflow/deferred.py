@@ -1,0 +1,27 @@
+"""A list that is made when it is first looked at. Most pipelines never look at keys."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+
+class Deferred(Sequence[Any]):
+    def __init__(self, make: Callable[[], list[Any]], count: int) -> None:
+        self._make, self._count = make, count
+        self._values: list[Any] | None = None
+
+    def values(self) -> list[Any]:
+        if self._values is None:
+            self._values = self._make()
+        return self._values
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, where: Any) -> Any:
+        return self.values()[where]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.values(),)
