@@ -251,14 +251,14 @@ class Loader:
                 if this.handed >= most or not ending.more(this.handed):
                     self._finish(this, ending)
                     break
-                item, last = cursor.take(finish)
+                *item, last = cursor.take(finish)
                 this.handed += 1
-                cursor.meter.counts["batches"] += 1
+                cursor.meter.batches += 1
                 if this.handed == 2:
                     self._ran, self._loaded = True, None
                 if (last and not agreed) or this.handed == most:  # now, since some trainers never ask for more
                     self._finish(this, ending)
-                yield item
+                yield item.pop()  # kept here, it would live on while the loop waits for the next
         except BaseException as error:
             if self._pass is this and not this.left:
                 self._leave(this, ending, error)

@@ -13,7 +13,6 @@ from shardflow.catalog.dataset import IndexOption, ShardSet
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.patterns import Source
 from shardflow.errors import SampleError
-from shardflow.fields.images import RandomResizedCrop
 from shardflow.limits import DEFAULT_LIMITS, Limits
 from shardflow.stages import columns
 from shardflow.stages.decode import Decode
@@ -109,7 +108,7 @@ class Samples(torch.utils.data.Dataset[Any]):
             blocks = list(map(lookup.read, positions))
         samples: list[Any] = [block.row(0) for block in blocks]
         if self._decode and samples:
-            random = any(isinstance(d, RandomResizedCrop) for d in self._decode.decoders.values())
+            random = self._decode.draws
             seeds = (
                 torch.randint(2**63 - 1, (len(samples),), device="cpu").numpy() if random else np.zeros(len(samples))
             )

@@ -51,6 +51,7 @@ class Decoder:
     """Turns a field's bytes into a value. Whatever it raises, other than a ShardflowError, means bad data."""
 
     tensors = False  # its arrays are to be handed out as tensors
+    draws = False  # it uses its seeds
     objects = False  # its values stay a list in a batch
 
     def one(self, data: bytes, seed: int, limits: Limits) -> Any:

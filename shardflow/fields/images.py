@@ -115,6 +115,8 @@ class RandomResizedCrop(_Crop):
     `flip` mirrors half of the images. EXIF orientation is ignored unless `exif=True`.
     """
 
+    draws = True
+
     def __init__(
         self,
         size: int | Sequence[int],

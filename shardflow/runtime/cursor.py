@@ -91,19 +91,22 @@ class Cursor:
 
     def peek(self, layout: Layout) -> bool:
         """Wait for the next item. False, once, where the pass ends without `take` having said so."""
-        if self._output and self._next < len(self._output.items):
-            return True
+        output = self._output
+        if output:
+            if self._next < len(output.items):
+                return True
+            output.receipt = None
         started = time.perf_counter()
-        if self._output:
-            self._output.items, self._output.receipt = [], None
-        self._feed = self._feed or self._start(layout)
-        self._output, self._next = self._feed.next(), 0
-        self.meter.seconds["loop"] += time.perf_counter() - started
-        if self._output.failures and not self.padding:
-            self.record.add(self._output.failures)
-        if self._output.receipt:
-            self._handoff.receive(self._output.receipt)
-        return bool(self._output.items)
+        if not self._feed:
+            self._feed = self._start(layout)
+        output = self._output = self._feed.next()
+        self._next = 0
+        self.meter.waited += time.perf_counter() - started
+        if output.failures and not self.padding:
+            self.record.add(output.failures)
+        if output.receipt:
+            self._handoff.receive(output.receipt)
+        return bool(output.items)
 
     def ready(self) -> int:
         """How many items of this pass are there, the one that was peeked at included."""

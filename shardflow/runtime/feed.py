@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -106,73 +107,84 @@ class Feed:
 
 
 class ThreadedFeed(Feed):
+    """A light batch comes every millisecond, so the loop takes no lock and leaves the bookkeeping to the thread.
+
+    It still wakes the thread for each batch: one that is made right after it was asked for is done before a short
+    step ends, where a burst of them would hold the GIL against the loop.
+    """
+
     def __init__(
         self, source: Generator[Output, None, None], runner: Runner, depth: int | None, timeout: float | None
     ) -> None:
         super().__init__(source, runner)
         self._depth, self._adapts, self._timeout = depth or _DEPTH, depth is None, timeout
         self._queue: deque[Output | BaseException] = deque()
-        self._held = 0
-        self._changed = threading.Condition()
+        self._arrived = threading.Event()
+        self._taken: SimpleQueue[int] = SimpleQueue()  # for each output taken, how many the loop found waiting
         self._thread = threading.Thread(target=self._produce, name="shardflow-feed", daemon=True)
         self._thread.start()
 
-    def _has_room(self) -> bool:
-        full = len(self._queue) >= self._depth or self._held >= self._runner.queue_bytes
-        return not full or not self._queue or self._runner.stop.is_set()
-
     def _produce(self) -> None:
+        runner, depth, counts = self._runner, self._depth, self._runner.meter.counts
+        sizes, held = deque[int](), 0
         try:
             with contextlib.closing(self._source):
                 for output in self._source:
-                    with self._changed:
-                        self._queue.append(output)
-                        self._held += output.size
-                        if self._adapts and output.size >= _LIGHT_BYTES // _LIGHT_DEPTH // 8:
-                            self._depth = max(_DEPTH, min(_LIGHT_DEPTH, _LIGHT_BYTES // output.size))
-                        del output
-                        self._runner.meter.hold("queue", self._held)
-                        self._changed.notify_all()
-                        self._changed.wait_for(self._has_room)
-                    if self._runner.stop.is_set():
+                    sizes.append(size := output.size)
+                    self._add(output)
+                    del output
+                    if self._adapts and size >= _LIGHT_BYTES // _LIGHT_DEPTH // 8:
+                        depth = max(_DEPTH, min(_LIGHT_DEPTH, _LIGHT_BYTES // size))
+                    runner.meter.hold("queue", held := held + size)
+                    while sizes and (len(sizes) >= depth or held >= runner.queue_bytes or not self._taken.empty()):
+                        if (found := self._taken.get()) < 0:
+                            return
+                        counts["queued"] += found
+                        counts["queue_slots"] += depth
+                        held -= sizes.popleft()
+                    if runner.stop.is_set():
                         return
         except BaseException as error:
-            with self._changed:
-                self._queue.append(error)
-                self._changed.notify_all()
+            self._add(error)
+
+    def _add(self, output: Output | BaseException) -> None:
+        self._queue.append(output)
+        if not self._arrived.is_set():
+            self._arrived.set()
+
+    def _wait(self) -> None:
+        started = time.monotonic()
+        while True:
+            self._arrived.clear()
+            if self._queue or (self._arrived.wait(0.1) and self._queue):
+                return
+            if self._runner.stop.is_set() or os.getpid() != self._pid:
+                raise ShardflowError("the loader was closed, or is being used in a forked process")
+            if self._timeout and time.monotonic() - started > self._timeout:
+                raise ShardflowError(
+                    f"no batch came for {self._timeout:g} s: the loader is stuck {self._runner.doing()}"
+                )
 
     def next(self) -> Output:
-        counts = self._runner.meter.counts
-        with self._changed:
-            counts["queued"] += len(self._queue)
-            counts["queue_slots"] += self._depth
-            started = time.monotonic()
-            while not self._changed.wait_for(lambda: self._queue, 0.1):
-                if self._runner.stop.is_set() or os.getpid() != self._pid:
-                    raise ShardflowError("the loader was closed, or is being used in a forked process")
-                if self._timeout and time.monotonic() - started > self._timeout:
-                    raise ShardflowError(
-                        f"no batch came for {self._timeout:g} s: the loader is stuck {self._runner.doing()}"
-                    )
-            if isinstance(output := self._queue.popleft(), BaseException):
-                raise ShardflowError("the loader was closed") if isinstance(output, Cancelled) else output
-            self._held -= output.size
-            self._changed.notify_all()
-            return output
+        if not (found := len(self._queue)):
+            self._wait()
+        output = self._queue.popleft()
+        if isinstance(output, BaseException):
+            raise ShardflowError("the loader was closed") if isinstance(output, Cancelled) else output
+        self._taken.put(found)
+        return output
 
     def ready(self) -> int:
         count = 0
-        with self._changed:
-            for output in self._queue:
-                if isinstance(output, BaseException) or not output.items:
-                    break
-                count += len(output.items)
+        for output in self._queue.copy():
+            if isinstance(output, BaseException) or not output.items:
+                break
+            count += len(output.items)
         return count
 
     def _close(self) -> None:
         self.stop()
-        with self._changed:
-            self._changed.notify_all()
+        self._taken.put(-1)
         if self._thread is not threading.current_thread():
             self._thread.join(3)
         self._runner.close()

@@ -25,7 +25,7 @@ from shardflow.storage import urls
 
 log = logging.getLogger("shardflow")
 
-_AHEAD_BYTES, _AHEAD_PIECES = 96 * MiB, 64  # under the smallest default window, so that just one is read ahead
+_AHEAD_PIECES = 64
 _GAP = MiB // 2  # unwanted bytes that are cheaper to read than to ask around
 _NEARBY_ATTEMPTS = 3
 _NEXT_EPOCH = "next epoch"
@@ -58,9 +58,9 @@ class _Piece:
 
 class Indexed(Lane):
     def __init__(self, program: Program, runner: Runner, shuffling: Shuffling, epoch: int, state: State | None) -> None:
-        super().__init__(program, runner.layout, epoch, state)
+        super().__init__(program, runner, epoch, state)
         assert isinstance(program.source, Shards)
-        self._shards, self._runner, self._shuffling = program.source.shards, runner, shuffling
+        self._shards, self._shuffling = program.source.shards, shuffling
         self._table = self._shards.table
         self._orders: dict[tuple[int, int], Order] = {}
         self._pieces: deque[_Piece] = deque()
@@ -163,8 +163,7 @@ class Indexed(Lane):
             node = self._successor() if not self._unplanned and runner.next_pass else self
             pieces = [*self._pieces, *(node._pieces if node is not self else ())]
             pieces[-1].start(runner, allowed - sum(piece.held() for piece in pieces))
-            enough = len(pieces) > _AHEAD_PIECES or sum(piece.size for piece in pieces[1:]) >= _AHEAD_BYTES
-            if enough or pieces[-1].waiting or not node._unplanned:
+            if len(pieces) > _AHEAD_PIECES or pieces[-1].waiting or not node._unplanned:
                 break
             node._plan()
         self._await(pieces[0])

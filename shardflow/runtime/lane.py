@@ -9,7 +9,8 @@ from shardflow.plan.order import epoch_size
 from shardflow.plan.split import Layout, Ranges
 from shardflow.runtime.program import Program
 from shardflow.runtime.recipe import Dataset, Shards
-from shardflow.stages.addresses import EPOCH_SHIFT, STAND_IN, Address
+from shardflow.runtime.runner import Runner
+from shardflow.stages.addresses import EPOCH_SHIFT, STAND_IN, Address, Addresses
 from shardflow.stages.flow import ROUNDS
 from shardflow.stages.node import Count, Node, State
 
@@ -75,15 +76,15 @@ def mix_progress(program: Program, nodes: list[State] | None, layout: Layout | N
 class Lane(Node):
     """The arithmetic of a source. Subclasses turn its addresses into items."""
 
-    def __init__(self, program: Program, layout: Layout, epoch: int, state: State | None) -> None:
-        self._program, self._layout, self.epoch = program, layout, epoch
+    def __init__(self, program: Program, runner: Runner, epoch: int, state: State | None) -> None:
+        self._program, self._runner, self._layout, self.epoch = program, runner, runner.layout, epoch
         self._history: list[list[int]] = []
         self._consumed = 0
         self._padded = False  # the last of `ranges` is a repeat
         if program.shared:
             self.ranges = self._from_history(state["history"] if state else [])
         else:
-            self.ranges = [(a, b) for a, b in state["ranges"]] if state else _own_lane(program, epoch, layout)
+            self.ranges = [(a, b) for a, b in state["ranges"]] if state else _own_lane(program, epoch, self._layout)
         self._allowed = self._left = split.length(self.ranges)
 
     def _from_history(self, history: list[list[int]]) -> Ranges:
@@ -118,16 +119,16 @@ class Lane(Node):
     def limit(self, count: int) -> None:
         self._allowed = min(self._allowed, count)
 
-    def advance(self, most: int) -> list[Address]:
+    def advance(self, most: int) -> Addresses:
         """Consume the next addresses, all from one range."""
         if self._allowed <= 0:
             return []
         start, stop = self.ranges[0]
-        addresses: list[Address] = list(range(start, min(stop, start + min(most, self._allowed))))
+        addresses = range(start, min(stop, start + min(most, self._allowed)))
         self.skip(len(addresses))
         if self._padded and not self._left:
-            addresses[-1] = [STAND_IN, addresses[-1]]
-        return addresses
+            return [*addresses[:-1], [STAND_IN, addresses[-1]]]
+        return list(addresses) if self._runner.snapshots else addresses  # a state is JSON
 
     def size_of(self, address: int) -> int:
         return epoch_size(total_of(self._program), locate(address)[1], self._program.shuffling.head)

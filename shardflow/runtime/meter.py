@@ -14,6 +14,7 @@ class Meter:
         self.seconds: dict[str, float] = defaultdict(float)
         self.memory: dict[object, int] = {}  # bytes held, by holder
         self.peak_memory = 0
+        self.batches, self.waited = 0, 0.0  # the loop's own, and so the cheapest to count
         self._since: float | None = None
 
     def add_stage(self, name: str, items: int, seconds: float) -> None:
@@ -39,10 +40,10 @@ class Meter:
     def snapshot(self) -> dict[str, float]:
         counts, elapsed = self.counts.copy(), self.elapsed()
         values: dict[str, float] = {
-            "batches": counts["batches"],
+            "batches": self.batches,
             "seconds": elapsed,
-            "batches_per_s": counts["batches"] / elapsed if elapsed else 0.0,
-            "wait_share": self.seconds["loop"] / elapsed if elapsed else 0.0,
+            "batches_per_s": self.batches / elapsed if elapsed else 0.0,
+            "wait_share": self.waited / elapsed if elapsed else 0.0,
             "storage_wait_seconds": self.seconds["storage"],
             "worker_wait_seconds": self.seconds["workers"],
             "queue_fill": counts["queued"] / max(1, counts["queue_slots"]),

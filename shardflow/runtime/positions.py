@@ -14,7 +14,7 @@ from shardflow.stages.node import Lost, State
 
 class Positions(Lane):
     def __init__(self, program: Program, runner: Runner, epoch: int, state: State | None) -> None:
-        super().__init__(program, runner.layout, epoch, state)
+        super().__init__(program, runner, epoch, state)
         self._counts = runner.meter.counts
 
     def _indices(self, first: int, count: int) -> np.ndarray:

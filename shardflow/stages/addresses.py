@@ -12,6 +12,7 @@ A sample's address is an integer whose bits from 64 up are its epoch; its source
 from typing import Any
 
 Address = Any
+Addresses = Any  # a list, or a range where they are consecutive and no state is recorded
 CHILD, BATCH, ROW, MIXED, STAND_IN = "cbrms"
 EPOCH_SHIFT = 64
 

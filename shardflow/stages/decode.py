@@ -68,6 +68,7 @@ class Decode(Stage):
 
     def __post_init__(self) -> None:
         self.user = bool(self.handlers) or any(d and not isinstance(d, Decoder) for d in self.decoders.values())
+        self.draws = any(isinstance(d, Decoder) and d.draws for d in self.decoders.values())
 
     def __repr__(self) -> str:
         named = [f"{field}={decoder and name_of(decoder)}" for field, decoder in self.decoders.items()]

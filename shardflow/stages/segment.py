@@ -42,6 +42,7 @@ class Context:
 class Stage:
     user = False  # it runs the user's code
     heavy = False  # it is worth sending to a pool
+    draws = False  # it is built in, and random
     filters = False  # it only drops items
     errors: str | None = None  # its own policy, which also covers the user's exceptions
 
@@ -160,7 +161,8 @@ class Segment:
                 continue
             report(number)
             started, count = time.perf_counter(), len(seeds)
-            context = Context(hashing.keys(salt, seeds) if stage.heavy else seeds, keys, self.limits, seed_globals)
+            own_seeds = hashing.keys(salt, seeds) if stage.draws or stage.user else seeds
+            context = Context(own_seeds, keys, self.limits, seed_globals)
             outcome.items, removed = stage.apply(outcome.items, context)
             if self.collates and not number:
                 seeds = seeds[:1]  # and the first sample's key names the batch
