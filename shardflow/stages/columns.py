@@ -42,6 +42,8 @@ UNMARK: dict[type, Any] = {marked: plain for plain, marked in _MARK.items()}
 
 
 def recast(values: Sequence[Any], kinds: dict[type, Any]) -> list[Any]:
+    if len(found := set(map(type, values))) == 1 and (kind := kinds.get(found.pop())):
+        return list(map(kind, values))
     return [kind(value) if (kind := kinds.get(type(value))) else value for value in values]
 
 

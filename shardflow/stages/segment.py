@@ -2,9 +2,9 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from shardflow.plan import hashing
 from shardflow.pools.threads import Report
 from shardflow.stages import columns
 from shardflow.stages.columns import Column
+
+T = TypeVar("T")
 
 
 class Bad(NamedTuple):
@@ -56,9 +58,8 @@ class Stage:
         """Run the user's function once for each item."""
         results: list[Any] = []
         removed: Removed = {}
-        if context.seed_globals:
-            function, arguments = _seeded(function), (context.seeds.tolist(), *arguments)
-        for call in zip(*arguments):
+        calls = zip(*arguments)
+        for call in _seeding(calls, context.seeds.tolist()) if context.seed_globals else calls:
             try:
                 results.append(function(*call))
             except Exception as error:
@@ -77,14 +78,17 @@ def blame(error: Exception, stage: str, key: str, field: str | None = None) -> N
     annotate(error, where)
 
 
-def _seeded(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(seed: int, *arguments: Any) -> Any:
-        random.seed(seed)
-        np.random.seed(seed >> 32)
-        torch.default_generator.manual_seed(seed)
-        return function(*arguments)
-
-    return call
+def _seeding(calls: Iterable[T], seeds: list[int]) -> Iterator[T]:
+    """Seeds the global generators before each call. That can cost more than the call, so wrappers are passed by."""
+    python: Any = random.seed.__self__  # type: ignore[attr-defined]
+    seed_python, seed_numpy = super(random.Random, python).seed, np.random.seed
+    seed_torch = torch.default_generator.manual_seed
+    for call, seed in zip(calls, seeds):
+        seed_python(seed)
+        python.gauss_next = None
+        seed_numpy(seed >> 32)
+        seed_torch(seed)
+        yield call
 
 
 def name_of(function: Any) -> str:
