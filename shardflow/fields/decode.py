@@ -23,7 +23,7 @@ from shardflow.fields.base import Decoder, Seeds, Simple
 from shardflow.fields.images import Decode
 from shardflow.limits import Limits, refusal
 
-_DIGITS = bytes(48 if 48 <= byte <= 57 else 32 for byte in range(256))
+_DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
 _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
 
 
@@ -40,8 +40,9 @@ class _Text(Simple):
 
 
 def _may_overflow(text: bytes) -> bool:
-    """orjson silently turns an integer past 64 bits into a float."""
-    return b"0" * 19 in text.translate(_DIGITS)
+    """orjson silently turns an integer past 64 bits into a float. The digits after a point are no such integer."""
+    shape = text.translate(_DIGITS)
+    return b" " + b"0" * 19 in shape or shape.startswith(b"0" * 19)
 
 
 def load_json(data: bytes) -> Any:

@@ -15,7 +15,7 @@ typedef struct {
 } Move;
 
 /* Shuffled samples lie all over memory. Asking for the next few early lets those cache misses overlap. */
-#define AHEAD 4
+#define AHEAD 10
 #define AHEAD_BYTES 1024
 /* Copying less than this is quicker than handing the GIL over and taking it back. */
 #define LONG_COPY (512 << 10)
@@ -131,12 +131,13 @@ typedef struct {
 } Placing;
 
 #define MOST_TIERS 64
+#define ALIGNED(size) (((size) + 7) & ~7) /* Python decodes text a word at a time only from such addresses */
 
 PyObject *py_spread(PyObject *self, PyObject *args) {
     PyObject *table, *result;
     const char *data, *rows;
     char *starts[MOST_TIERS];
-    Py_ssize_t length, size, tiers, first, total = 0, sizes[MOST_TIERS] = {0};
+    Py_ssize_t length, size, tiers, first, sizes[MOST_TIERS] = {0};
     Placing row;
     if (!PyArg_ParseTuple(args, "y#y#Ynn", &data, &length, &rows, &size, &table, &tiers, &first)) return NULL;
     Py_ssize_t count = size / sizeof row, slots = PyByteArray_Size(table) / sizeof(Span);
@@ -145,25 +146,25 @@ PyObject *py_spread(PyObject *self, PyObject *args) {
         memcpy(&row, rows + i * sizeof row, sizeof row);
         if (row.slot < 0 || row.slot >= slots || row.low < 0 || row.low > row.high || row.high > length)
             return refuse("a span is outside its buffer");
-        sizes[row.slot * tiers / slots] += row.high - row.low;
+        sizes[row.slot * tiers / slots] += ALIGNED(row.high - row.low);
     }
-    Move *moves = malloc((count + 1) * sizeof *moves);
-    result = moves ? PyList_New(tiers) : PyErr_NoMemory();
+    result = PyList_New(tiers);
     for (Py_ssize_t tier = 0; result && tier < tiers; tier++) {
         PyObject *buffer = PyBytes_FromStringAndSize(NULL, sizes[tier]);
         if (!buffer) Py_CLEAR(result);
         else starts[tier] = PyBytes_AsString(buffer), PyList_SetItem(result, tier, buffer);
-        total += sizes[tier], sizes[tier] = 0;
+        sizes[tier] = 0;
     }
+    if (!result) return NULL;
     char *spans = PyByteArray_AsString(table);
-    for (Py_ssize_t i = 0; result && i < count; i++) {
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i++) {
         memcpy(&row, rows + i * sizeof row, sizeof row);
-        Py_ssize_t tier = row.slot * tiers / slots, at = sizes[tier];
-        moves[i] = (Move){data + row.low, starts[tier] + at, (Py_ssize_t)(row.high - row.low)};
-        sizes[tier] += moves[i].length;
-        memcpy(spans + row.slot * sizeof(Span), &(Span){first + tier, at, sizes[tier]}, sizeof(Span));
+        Py_ssize_t tier = row.slot * tiers / slots, at = sizes[tier], bytes = row.high - row.low;
+        memcpy(starts[tier] + at, data + row.low, bytes);
+        memcpy(spans + row.slot * sizeof(Span), &(Span){first + tier, at, at + bytes}, sizeof(Span));
+        sizes[tier] += ALIGNED(bytes);
     }
-    if (result) copy(moves, count, total, "", 0);
-    free(moves);
+    Py_END_ALLOW_THREADS
     return result;
 }

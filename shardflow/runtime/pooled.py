@@ -20,7 +20,7 @@ from shardflow.stages.segment import Outcome, Segment, Work
 
 _TASK_BYTES, _TASK_SECONDS = 8 * MiB, 0.1
 _LARGEST_TASK = 1024
-_TRIVIAL_SECONDS = 15e-6
+_TRIVIAL_SECONDS, _MOST_CREDIT = 15e-6, 3
 _STAND_IN_ATTEMPTS = 100
 
 
@@ -37,7 +37,12 @@ class _Pace:
 
     def __init__(self) -> None:
         self.items, self.bytes_each = 1, 0
-        self.trivial = False  # built-in work so light that it holds the GIL, and a thread would only add its overhead
+        self.credit = 0  # slow chunks to put up with, since a pause of the whole process looks like one
+
+    @property
+    def trivial(self) -> bool:
+        """Built-in work so light that it holds the GIL, and a thread would only add its overhead."""
+        return self.credit > 0
 
 
 class Pooled(Node):
@@ -154,7 +159,8 @@ class Pooled(Node):
             total += seconds
         pace, count = self._pace, len(flight.chunk)
         if self._may_inline and count >= 8:
-            pace.trivial = total / count < _TRIVIAL_SECONDS * (4 if pace.trivial else 1)
+            light = total / count < _TRIVIAL_SECONDS * (4 if pace.trivial else 1)
+            pace.credit = min(_MOST_CREDIT, pace.credit + 1) if light else max(0, pace.credit - 1)
         size = self._weigh_output(outcome.items)
         pace.bytes_each = size // count
         room = min(_TASK_BYTES, self._runner.task_bytes // self._depth)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardflow.deferred import Deferred
 from shardflow.errors import ShardflowError
 from shardflow.stages import columns
 from shardflow.stages.columns import UNMARK, Column, Objects, Records, Stack
@@ -45,17 +46,18 @@ class _Collator:
     reversible: bool = False  # keep the marks that a later unbatch and batch need
 
     def collate(self, column: Column, path: str = "") -> Any:
+        column = column.values() if isinstance(column, Deferred) else columns.as_records(column)
+        if isinstance(column, Records):
+            return self.records(column, path)
+        if type(column) is list and type(column[0]) in (str, bytes):
+            return column
         column = columns.compact(column)
         if isinstance(column, Stack):  # a slice of a larger chunk is copied, or it would keep all of it alive
             whole = column.array.base is None or getattr(column.array.base, "nbytes", 0) == column.array.nbytes
             return torch.from_numpy(column.array if whole else column.array.copy())
-        if isinstance(column, Records):
-            return self.records(column, path)
         if type(column) is Objects:
             return columns.rows(column) if self.reversible else list(column)
         assert isinstance(column, list)
-        if type(column[0]) in (str, bytes):
-            return column
         kinds = set(map(type, column))
         if kinds & UNMARK.keys() or type(None) in kinds:
             return column if self.reversible else columns.recast(column, UNMARK)
