@@ -16,6 +16,7 @@ import msgpack
 import numpy as np
 import orjson
 
+from shardflow import native
 from shardflow.archive.slices import Slices
 from shardflow.errors import ShardflowError
 from shardflow.fields import base
@@ -41,6 +42,8 @@ class _Text(Simple):
 
 def _may_overflow(text: bytes) -> bool:
     """orjson silently turns an integer past 64 bits into a float. The digits after a point are no such integer."""
+    if native.extension:
+        return native.extension.has_long_integer(text)
     shape = text.translate(_DIGITS)
     return b" " + b"0" * 19 in shape or shape.startswith(b"0" * 19)
 

@@ -27,5 +27,8 @@ def members(buffer: bytes, at: int, base: int, largest: int, /) -> tuple[list[tu
 def checksums_hold(data: bytes, rows: bytes, /) -> bool:
     """True if each (start, end, XXH3-64) of native uint64 in `rows` is known to hold. False proves nothing."""
 
+def has_long_integer(text: bytes, /) -> bool:
+    """Whether there is a run of 19 digits or more that does not follow a point."""
+
 def kernel() -> str:
     """The resize kernel in use on this CPU."""

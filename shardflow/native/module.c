@@ -93,6 +93,23 @@ static PyObject *py_checksums_hold(PyObject *self, PyObject *args) {
     return PyBool_FromLong(all);
 }
 
+#define LONG_INTEGER 19
+#define DIGIT(c) ((unsigned char)((c) - '0') < 10)
+
+static PyObject *py_has_long_integer(PyObject *self, PyObject *args) {
+    const char *text;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "y#", &text, &length)) return NULL;
+    for (Py_ssize_t at = LONG_INTEGER - 1; at < length; at += LONG_INTEGER) { /* any run that long has such a place */
+        if (!DIGIT(text[at])) continue;
+        Py_ssize_t start = at;
+        while (start && DIGIT(text[start - 1])) start--;
+        while (at < length && DIGIT(text[at])) at++;
+        if (at - start >= LONG_INTEGER && (!start || text[start - 1] != '.')) Py_RETURN_TRUE;
+    }
+    Py_RETURN_FALSE;
+}
+
 static PyObject *py_kernel(PyObject *self, PyObject *unused) { return PyUnicode_FromString(resize_kernel()); }
 
 static PyMethodDef methods[] = {
@@ -104,6 +121,7 @@ static PyMethodDef methods[] = {
     {"spread", py_spread, METH_VARARGS, NULL},
     {"members", py_members, METH_VARARGS, NULL},
     {"checksums_hold", py_checksums_hold, METH_VARARGS, NULL},
+    {"has_long_integer", py_has_long_integer, METH_VARARGS, NULL},
     {"kernel", py_kernel, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

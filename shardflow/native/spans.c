@@ -15,12 +15,13 @@ typedef struct {
 } Move;
 
 /* Shuffled samples lie all over memory. Asking for the next few early lets those cache misses overlap. */
-#define AHEAD 10
+#define AHEAD 6
 #define AHEAD_BYTES 1024
 /* Copying less than this is quicker than handing the GIL over and taking it back. */
 #define LONG_COPY (512 << 10)
 
-static inline void look_ahead(const Move *moves, Py_ssize_t i, Py_ssize_t count) {
+/* As a function of its own it would seem to do nothing, and GCC would drop the calls. */
+__attribute__((always_inline)) static inline void look_ahead(const Move *moves, Py_ssize_t i, Py_ssize_t count) {
     if (i + AHEAD >= count) return;
     const Move *move = moves + i + AHEAD;
     for (Py_ssize_t at = 0; at < move->length && at < AHEAD_BYTES; at += 64) __builtin_prefetch(move->from + at);
