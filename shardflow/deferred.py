@@ -14,6 +14,9 @@ class Deferred(Sequence[Any]):
             self._values = self._make()
         return self._values
 
+    def section(self, where: slice) -> "Deferred":
+        return _Section(self, range(self._count)[where])
+
     def __len__(self) -> int:
         return self._count
 
@@ -25,3 +28,13 @@ class Deferred(Sequence[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.values(),)
+
+
+class _Section(Deferred):
+    def __init__(self, whole: Deferred, span: range) -> None:
+        super().__init__(lambda: whole[span.start : span.stop], len(span))
+        self._whole, self._span = whole, span
+
+    def section(self, where: slice) -> Deferred:
+        """Of the whole, since sections of sections would nest as deep as a chunk is long."""
+        return _Section(self._whole, self._span[where])

@@ -144,6 +144,7 @@ class ThreadedFeed(Feed):
                         held -= sizes.popleft()
                     if runner.stop.is_set():
                         return
+                    runner.behind = len(sizes) < depth // 2
         except BaseException as error:
             self._add(error)
 

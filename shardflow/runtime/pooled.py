@@ -19,7 +19,7 @@ from shardflow.stages.node import CHUNK, Count, Lost, Node, State, Watch
 from shardflow.stages.segment import Outcome, Segment, Work
 
 _TASK_BYTES, _TASK_SECONDS = 8 * MiB, 0.1
-_LARGEST_TASK = 1024
+_LARGEST_TASK, _CACHE_BYTES = 1024, 3 * MiB // 2
 _TRIVIAL_SECONDS, _MOST_CREDIT = 15e-6, 3
 _STAND_IN_ATTEMPTS = 100
 
@@ -69,8 +69,10 @@ class Pooled(Node):
         self._error: Exception | None = None
 
     def _request(self) -> int:
-        # What is pulled but not yet batched is saved by address, so smaller chunks make smaller states.
         most = _LARGEST_TASK if self._pooled and not self._pace.trivial else max(self._batch, CHUNK)
+        if self._pace.trivial and self._runner.behind:  # cheaper, but they would hold the GIL against a busy loop
+            most = max(most, _CACHE_BYTES // max(1, self._pace.bytes_each))
+        # What is pulled but not yet batched is saved by address, so smaller chunks make smaller states.
         items = min(self._pace.items, most if self._program.shared else CHUNK // 2)
         if self._batch <= items:
             return items - items % self._batch - self._pulled % self._batch

@@ -44,6 +44,7 @@ class Runner:
         self.workers, self.meter = workers or Workers(program, 0, "thread"), meter or Meter()
         self.snapshots = snapshots  # each chunk's state is recorded, since arithmetic cannot give it
         self.next_pass = next_pass  # another pass is likely to follow, so its start is read ahead
+        self.behind = False  # the loop takes batches as fast as they are made
         self.stop = threading.Event()
         self.budget = Budget(self.meter.counts)
         self.doing: Callable[[], str] = lambda: "planning"

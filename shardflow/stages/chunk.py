@@ -39,7 +39,8 @@ class Chunk:
 
     def select(self, chosen: slice | list[int], items: Column | None = None) -> "Chunk":
         """Some of the items, or with `items`, what became of them."""
-        addresses, origins = (columns.rows(columns.select(part, chosen)) for part in (self.addresses, self.origins))
+        addresses: Any = columns.select(self.addresses, chosen)
+        origins: Any = columns.select(self.origins, chosen)
         items = columns.select(self.items, chosen) if items is None else items
         chunk = Chunk(items, addresses, self.seeds[chosen], origins)
         if self.failures:

@@ -96,6 +96,8 @@ def select(column: Column, chosen: slice | list[int]) -> Column:
         return Records(column.names, [select(part, chosen) for part in column.columns])
     if isinstance(column, Stack):
         return Stack(column.array[chosen], column.tensors)
+    if isinstance(column, Deferred) and isinstance(chosen, slice) and not isinstance(column, Slices):
+        return column.section(chosen)
     values = column[chosen] if isinstance(chosen, slice) else [column[i] for i in chosen]
     return Objects(values) if type(column) is Objects else values
 
