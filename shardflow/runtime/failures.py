@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from shardflow.errors import Failure, SampleError
 
@@ -42,7 +43,7 @@ class Record:
         self._counts, self._due = counts, 0.0
         self.failures: list[Failure] = []
 
-    def add(self, failures: list[Failure]) -> None:
+    def add(self, failures: Sequence[Failure]) -> None:
         self.failures += failures
         del self.failures[:-_KEPT]
         for failure in failures:

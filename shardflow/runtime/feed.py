@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -34,7 +34,7 @@ class Output:
 
     items: list[Any]
     addresses: list[Address]
-    failures: list[Failure]
+    failures: Sequence[Failure]
     nodes: States = None
     last: bool = False  # the pass is known to end with these items, so no empty Output follows
     size: int = 0
@@ -63,7 +63,7 @@ def outputs(
                     masks = map(validity, chunk.addresses)
                     items = [(item, _mask(cleared(valid) if padding else valid)) for item, valid in zip(items, masks)]
                 items, receipt = handoff.send(items)
-                failures, runner.budget.pending = runner.budget.pending, []
+                failures, runner.budget.pending = runner.budget.pending or (), []
                 yield Output(
                     items, chunk.addresses, failures, chain.state() if runner.snapshots else None, last, size, receipt
                 )
@@ -126,25 +126,27 @@ class ThreadedFeed(Feed):
 
     def _produce(self) -> None:
         runner, depth, counts = self._runner, self._depth, self._runner.meter.counts
-        sizes, held = deque[int](), 0
+        queued, held = deque[Output](), 0
         try:
             with contextlib.closing(self._source):
                 for output in self._source:
-                    sizes.append(size := output.size)
+                    size = output.size
+                    queued.append(output)
                     self._add(output)
                     del output
                     if self._adapts and size >= _LIGHT_BYTES // _LIGHT_DEPTH // 8:
                         depth = max(_DEPTH, min(_LIGHT_DEPTH, _LIGHT_BYTES // size))
                     runner.meter.hold("queue", held := held + size)
-                    while sizes and (len(sizes) >= depth or held >= runner.queue_bytes or not self._taken.empty()):
+                    while queued and (len(queued) >= depth or held >= runner.queue_bytes or not self._taken.empty()):
                         if (found := self._taken.get()) < 0:
                             return
                         counts["queued"] += found
                         counts["queue_slots"] += depth
-                        held -= sizes.popleft()
+                        spent = queued.popleft()  # kept for one more turn, so that it is freed here
+                        held -= spent.size
                     if runner.stop.is_set():
                         return
-                    runner.behind = len(sizes) < depth // 2
+                    runner.behind = len(queued) < depth // 2
         except BaseException as error:
             self._add(error)
 
