@@ -3,14 +3,14 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardflow.archive.index import NotIndexable
 from shardflow.catalog import patterns
 from shardflow.catalog.finder import Finder
 from shardflow.catalog.scanning import scan
-from shardflow.catalog.table import Shard, Table
+from shardflow.catalog.table import Listed, Shard, Table
 from shardflow.errors import ShardError
 from shardflow.limits import DEFAULT_LIMITS, Limits, format_size, one_of, parse_size
 from shardflow.storage import urls
@@ -65,7 +65,7 @@ class ShardSet:
         shards = finder.find(source, check)
         self.name = urls.redact(os.fspath(source) if isinstance(source, (str, os.PathLike)) else "")
         if shards and (not self.name or "::" in self.name or "?" in str(source)):
-            self.name = urls.redact(shards[0].url) + (f" and {len(shards) - 1:,} more" if shards[1:] else "")
+            self.name = urls.redact(shards[0].url) + (f" and {len(shards) - 1:,} more" if len(shards) > 1 else "")
         obstacle = "index=False" if index is False else self._index(shards, index)
         if obstacle and index is not False:
             if index != "auto":
@@ -74,9 +74,9 @@ class ShardSet:
                 _say_once(f"{self.name}: streaming, without len(), checksums or elastic resume, because {obstacle}")
         self.table = Table(shards, not obstacle, finder.classes)
 
-    def _index(self, shards: list[Shard], index: IndexOption) -> str | None:
+    def _index(self, shards: Sequence[Shard], index: IndexOption) -> str | None:
         """Give every shard an index, or say what prevents it."""
-        bare = [shard for shard in shards if shard.samples is None]
+        bare = [] if isinstance(shards, Listed) else [shard for shard in shards if shard.samples is None]
         if not bare:
             if shards and urls.is_http(shards[0].url) and not self.storage.info(shards[0].url).ranged:
                 return "the server ignores Range requests"

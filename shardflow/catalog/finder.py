@@ -3,12 +3,13 @@
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from shardflow.archive.index import SUFFIX
 from shardflow.catalog import manifest, patterns
 from shardflow.catalog.manifest import Entry, Manifest, read_manifest
-from shardflow.catalog.table import Shard
+from shardflow.catalog.table import Listed, Shard
 from shardflow.errors import Denied, NotFound, ShardError
 from shardflow.limits import Limits
 from shardflow.storage import urls
@@ -51,12 +52,15 @@ class Finder:
         named = [found.classes for found in self._manifests.values() if found]
         return named[0] if named and all(classes == named[0] for classes in named) else None
 
-    def find(self, source: patterns.Source, check: bool = True) -> list[Shard]:
+    def find(self, source: patterns.Source, check: bool = True) -> Sequence[Shard]:
         """Without `check`, shards that are missing or have the wrong size are returned too."""
-        shards = [shard for url in patterns.expand(source, self._limits) for shard in self._resolve(url)]
+        parts = [self._resolve(url) for url in patterns.expand(source, self._limits)]
+        if len(parts) == 1 and isinstance(parts[0], Listed) and not self._skip_missing:
+            return parts[0]
+        shards = [shard for part in parts for shard in part]
         return self._present(shards) if check else shards
 
-    def _resolve(self, url: str) -> list[Shard]:
+    def _resolve(self, url: str) -> Sequence[Shard]:
         name = urls.split(url)[1]
         if urls.scheme(url) == "pipe":
             self._found[url] = None
@@ -99,20 +103,17 @@ class Finder:
             entry = self._entries[home].get(name)
         return _describe(shard, entry, urls.join(home, name + SUFFIX)) if entry else shard
 
-    def _listed_in(self, found: Manifest, folder: str) -> list[Shard]:
+    def _listed_in(self, found: Manifest, folder: str) -> Sequence[Shard]:
         if urls.is_http(folder) or self._elsewhere:
             home = self._elsewhere or folder
             return [
                 _describe(Shard(urls.join(folder, e["name"])), e, urls.join(home, e["name"] + SUFFIX))
                 for e in found.shards
             ]
-        prefix = urls.join(folder, "")  # joining each name costs more than all the rest, in a large manifest
-        return [
-            Shard(prefix + e["name"], e["size"], e["samples"], e["index"], prefix + e["name"] + SUFFIX)
-            for e in found.shards
-        ]
+        shards = Listed(urls.join(folder, ""), found.shards)
+        return shards if len(shards) > _LISTED else list(shards)
 
-    def _folder(self, folder: str) -> list[Shard]:
+    def _folder(self, folder: str) -> Sequence[Shard]:
         found = self._manifest(self._elsewhere or folder) if self._beside or self._elsewhere else None
         if found and len(found.shards) > _LISTED:
             return self._listed_in(found, folder)

@@ -9,14 +9,14 @@ import torch
 
 from shardflow.errors import ShardflowError
 
-_LEAVES = (str, bytes, int, float, type(None))
+_LEAVES = frozenset((str, bytes, int, float, bool, type(None)))
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Apply `function` to each tensor in a nested batch. Containers that hold none are returned as they are."""
     if isinstance(value, torch.Tensor):
         return function(value)
-    if isinstance(value, _LEAVES):
+    if type(value) in _LEAVES:
         return value
     if isinstance(value, Mapping):
         names, old = list(value), list(value.values())
@@ -26,6 +26,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
         names = [field.name for field in dataclasses.fields(value)]
         old = [getattr(value, name) for name in names]
     else:
+        return value
+    if _LEAVES.issuperset(map(type, old)):  # a batch of strings or of JSON has thousands
         return value
     new = [map_tensors(function, item) for item in old]
     if all(a is b for a, b in zip(old, new)):
