@@ -1,7 +1,7 @@
 """From a TAR's members to samples, by webdataset's rule: a run of members that share a key."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from shardflow.archive.tar import Member
 from shardflow.errors import Failure, ShardError
@@ -22,6 +22,11 @@ class Sample:
         self.fields: dict[str, bytes] = {}
         self.offsets: list[int] = []
         self.failure: Failure | None = None
+
+
+def find_field(spec: str, present: Container[str]) -> str | None:
+    """The first of "jpg;png" that is present."""
+    return next((name for name in spec.split(";") if name in present), None)
 
 
 def split_name(name: str) -> tuple[str, str] | None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from shardflow.archive.grouping import find_field
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.reader import Reader
@@ -98,7 +99,7 @@ def print_samples(samples: list[Shown], shards: ShardSet) -> None:
 
 def write_raw(samples: list[Shown], spec: str) -> None:
     for _, sample in samples:
-        if not (field := next((name for name in spec.split(";") if name in _fields(sample)), None)):
+        if not (field := find_field(spec, _fields(sample))):
             raise SampleError(
                 f'sample "{sample["__key__"]}" has no field "{spec}"; it has {", ".join(_fields(sample))}'
             )

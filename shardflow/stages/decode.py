@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardflow.archive.grouping import find_field
 from shardflow.archive.slices import Slices
 from shardflow.catalog.dataset import field_names
 from shardflow.errors import ShardflowError
@@ -22,7 +23,6 @@ from shardflow.stages.segment import (
     Stage,
     all_bad,
     by_layout,
-    find_field,
     missing_field,
     name_of,
 )

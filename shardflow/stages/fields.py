@@ -5,9 +5,10 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from shardflow.archive.grouping import find_field
 from shardflow.stages import columns
 from shardflow.stages.columns import Column, Records
-from shardflow.stages.segment import Context, Removed, Stage, all_bad, by_layout, find_field, missing_field
+from shardflow.stages.segment import Context, Removed, Stage, all_bad, by_layout, missing_field
 
 
 @dataclass(repr=False, eq=False)

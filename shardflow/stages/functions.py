@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from shardflow.archive.grouping import find_field
 from shardflow.plan import hashing
 from shardflow.stages import columns
 from shardflow.stages.columns import Column
-from shardflow.stages.segment import Context, Removed, Stage, all_bad, by_layout, find_field, missing_field, name_of
+from shardflow.stages.segment import Context, Removed, Stage, all_bad, by_layout, missing_field, name_of
 
 
 def _generator(seed: int) -> np.random.Generator:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardflow.archive.grouping import find_field
 from shardflow.errors import SampleError
 from shardflow.plan import hashing
 from shardflow.stages import columns
@@ -15,7 +16,7 @@ from shardflow.stages.addresses import ROW, Address
 from shardflow.stages.chunk import Chunk, Item
 from shardflow.stages.columns import Stack
 from shardflow.stages.node import CHUNK, Lost, Node, Reshaping, Setting, State, Step, Watch, restore
-from shardflow.stages.segment import find_field, missing_field
+from shardflow.stages.segment import missing_field
 
 
 @dataclass(slots=True)

@@ -95,11 +95,6 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or type(function).__name__
 
 
-def find_field(spec: str, present: Any) -> str | None:
-    """The first of "jpg;png" that is present."""
-    return next((name for name in spec.split(";") if name in present), None)
-
-
 def missing_field(spec: str, present: Iterable[Any]) -> Bad:
     seen = [str(name) for name in present if name not in ("__key__", "__url__")]
     rule = f" ({DOT_RULE})" if any("." in name for name in seen) else ""

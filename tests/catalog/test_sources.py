@@ -83,6 +83,17 @@ def test_a_large_manifest_needs_no_request_for_each_shard(minio, relay):
         sf.shards(url, storage_options=relay.options, limits=sf.Limits(index="1MiB"))
 
 
+def test_a_large_manifest_reads_like_a_small_one(tmp_path, monkeypatch):
+    def read():
+        loader = sf.Loader(sf.shards(tmp_path).shuffle(), workers=0)
+        return list(loader), loader.state_dict(), sf.Samples(tmp_path)["000017"], len(sf.shards([tmp_path] * 2))
+
+    numbered(tmp_path, 25)
+    small = read()
+    monkeypatch.setattr("shardflow.catalog.finder._LISTED", 2)
+    assert read() == small
+
+
 def test_local_shards_are_scanned_once_and_again_when_they_change(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = numbered_tars(tmp_path / "data", [3, 0, 2])

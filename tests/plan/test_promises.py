@@ -14,6 +14,7 @@ import shardflow as sf
 from shardflow.plan import hashing, split
 from shardflow.plan.order import Order, Shuffling
 from tests.support.data import flat, ids, numbered, numbered_tars, plain
+from tests.support.mixing import classes_in_a_batch
 from tests.support.resuming import advance, run_elastic
 
 shard_sizes = st.lists(st.integers(0, 25), min_size=1, max_size=6).filter(sum)
@@ -167,13 +168,21 @@ def test_planning_takes_memory_by_shards_not_samples():
 
 @pytest.mark.parametrize(("block_bytes", "classes"), [(4 << 20, 55), (1, 200)])
 def test_a_batch_of_class_sorted_data_holds_many_classes(block_bytes, classes):
-    counts = np.full(1024, 1250)
-    order, found = Order(counts, counts * 110_000, Shuffling(block_bytes, deal=True, permute=True), 0, 0, 1), []
-    for position in range(0, 1_280_000, 64_000):
-        window = order.window_at(position)
-        blocks, samples = window.samples(np.arange(window.start, window.start + 256))
-        found.append(len(set(((window.shards[blocks] * 1250 + samples) // 1280).tolist())))
-    assert np.mean(found) >= classes
+    assert classes_in_a_batch(block_bytes) >= classes
+
+
+@given(shard_sizes, st.integers(1, 9), st.booleans(), st.integers(0, 3), st.data())
+def test_a_windows_runs_hold_the_samples_at_its_positions(sizes, block, permute, gap, data):
+    counts = np.array(sizes)
+    window = Order(counts, counts, Shuffling(block, deal=permute, permute=permute), 0, 0, 1).window_at(0)
+    whole = list(range(window.start, window.stop))
+    some = st.lists(st.sampled_from(whole), min_size=1, max_size=30).map(sorted)
+    positions = np.array(data.draw(st.just(whole) | some))
+    found = []
+    for number, samples, slots in window.runs(positions, [gap] * len(window.shards)):
+        assert set(np.diff(samples)) <= set(range(gap + 2))
+        found += [(slot, number, sample) for slot, sample in zip(slots, samples)]
+    assert sorted(found) == list(zip(range(len(positions)), *window.samples(positions)))
 
 
 def test_shuffle_n_widens_the_window(tmp_path):

@@ -9,13 +9,15 @@ import sys
 import threading
 import time
 import traceback
+import tracemalloc
+import weakref
 
 import psutil
 import pytest
 
 import shardflow as sf
 from shardflow.pools.cores import cores_per_rank
-from tests.support.data import flat, ids, numbered
+from tests.support.data import flat, ids, numbered, plain
 from tests.support.ranks import python
 
 
@@ -251,6 +253,51 @@ def test_memory_stays_in_budget_and_admits_one_huge_item(tmp_path):
     with sf.Loader(pipe, memory="16MiB") as loader:
         assert len(list(loader)) == 100 and loader.stats()["peak_memory_bytes"] <= 16 << 20
     assert len(list(sf.Loader(pipe.take(3), memory=1000))) == 3
+
+
+@pytest.mark.parametrize("size", [5000, 100_000])
+def test_a_window_makes_room_for_the_next_as_it_drains(tmp_path, size):
+    folder = numbered(tmp_path, 40_000_000 // size, 500, bin=lambda i: bytes(size))
+    pipe = sf.shards(folder, block_size="256KiB", window_size="8MiB").shuffle().batch(4)
+    loader = sf.Loader(pipe, workers=0, memory="16MiB")
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in loader) == len(loader)
+        assert tracemalloc.get_traced_memory()[1] < 13 << 20  # two windows would be 16 MiB
+    finally:
+        tracemalloc.stop()
+    assert loader.stats()["bytes_read"] <= sum(path.stat().st_size for path in folder.iterdir())
+
+
+def test_fields_that_are_left_out_are_not_held(tmp_path):
+    loader = sf.Loader(
+        sf.shards(numbered(tmp_path, 100, bin=lambda i: bytes(100_000)), fields="cls").shuffle(), workers=0
+    )
+    tracemalloc.start()
+    try:
+        samples = iter(loader)
+        next(samples)
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_loop_holds_the_only_reference_to_its_batch(folder, workers):
+    with sf.Loader(ids(folder).batch(8), workers=workers) as loader:
+        batches = iter(loader)
+        tensor = weakref.ref(next(batches)[0])
+        deadline = time.monotonic() + 30
+        while workers and tensor() and time.monotonic() < deadline:  # the thread may not yet have moved on
+            time.sleep(0.01)
+        assert tensor() is None
+
+
+def test_light_batches_do_not_depend_on_how_fast_the_loop_is(tmp_path):
+    pipe = sf.shards(numbered(tmp_path, 6000, 2000)).shuffle().decode().to_tuple("__key__", "cls")
+    for size in (1, 100):
+        with sf.Loader(pipe.batch(size)) as loader:
+            assert plain(list(loader)) == plain(list(sf.Loader(pipe.batch(size), workers=0)))
 
 
 def test_stats_are_flat_and_print_as_a_table(folder):

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 import shardflow as sf
 from shardflow.stages import columns
+from shardflow.stages.segment import _seeding
 from tests.support.data import flat, ids, jpeg, numbered, picture, plain, saved, write_tar
 
 Point = collections.namedtuple("Point", "x y")
@@ -190,6 +191,17 @@ def test_len_is_known_only_where_the_data_cannot_change_it(folder):
 def test_map_returning_none_names_filter(folder):
     with pytest.raises(TypeError, match="use filter"):
         first(sf.shards(folder).map(lambda s: None))
+
+
+def test_seeding_equals_the_libraries_own_calls():
+    def draw():
+        return random.gauss(0, 1), np.random.randn(), torch.randn(()).item()  # each keeps a second value for later
+
+    seeds, expected = [0, 7, 2**64 - 1], []
+    for seed in seeds:
+        random.seed(seed), np.random.seed(seed >> 32), torch.manual_seed(seed)
+        expected.append(draw())
+    assert [draw() for _ in _seeding(seeds, seeds)] == expected
 
 
 def test_global_generators_are_seeded_in_processes_and_untouched_here(folder):

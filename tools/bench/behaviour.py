@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 import shardflow as sf
-from shardflow.plan.order import Order, Shuffling
 from shardflow.runtime import chain
 from shardflow.runtime.meter import Meter
 from shardflow.runtime.runner import Runner
+from tests.support.mixing import classes_in_a_batch
 from tools.bench.contenders import pipeline
 
 
@@ -120,16 +120,6 @@ def planning():
     tracemalloc.start()
     plan()
     return seconds, tracemalloc.get_traced_memory()[1]
-
-
-def classes_in_a_batch(block_bytes):
-    counts, found = np.full(1024, 1250), []
-    order = Order(counts, counts * 110_000, Shuffling(block_bytes, deal=True, permute=True), 0, 0, 1)
-    for position in range(0, 1_280_000, 12_800):
-        window = order.window_at(position)
-        blocks, samples = window.samples(np.arange(window.start, window.start + 256))
-        found.append(len(set(((window.shards[blocks] * 1250 + samples) // 1280).tolist())))
-    return statistics.mean(found)
 
 
 def cost_of_stats(root):

@@ -1,0 +1,18 @@
+"""How well the plan mixes. The tests and the benchmark share it."""
+
+import statistics
+
+import numpy as np
+
+from shardflow.plan.order import Order, Shuffling
+
+
+def classes_in_a_batch(block_bytes):
+    """The mean in a batch of 256, from 1,024 shards of photos that are sorted by 1,000 classes."""
+    counts, found = np.full(1024, 1250), []
+    order = Order(counts, counts * 110_000, Shuffling(block_bytes, deal=True, permute=True), 0, 0, 1)
+    for position in range(0, 1_280_000, 12_800):
+        window = order.window_at(position)
+        blocks, samples = window.samples(np.arange(window.start, window.start + 256))
+        found.append(len(set(((window.shards[blocks] * 1250 + samples) // 1280).tolist())))
+    return statistics.mean(found)
