@@ -1,4 +1,4 @@
-"""The optional C extension. Each use of it has a plain twin in Python, and a test that the two agree."""
+"""The optional C extension. Each use of it has a plain path in Python, and a test that the two agree."""
 
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The targets that are about shardflow alone: waiting, the GIL, memory, planning, and the cost of measuring."""
 
+import collections
+import functools
 import itertools
 import json
 import multiprocessing
@@ -20,7 +22,10 @@ from shardflow.runtime import chain
 from shardflow.runtime.meter import Meter
 from shardflow.runtime.runner import Runner
 from tests.support.mixing import classes_in_a_batch
-from tools.bench.contenders import pipeline
+from tools.bench import turns
+from tools.bench.contenders import USERS_LAMBDA, pipeline
+
+MODES = ("auto", "thread", "process")
 
 
 def _fresh(function, *arguments):
@@ -28,47 +33,66 @@ def _fresh(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+def _pass_seconds(loader):
+    started = time.perf_counter()
+    collections.deque(loader, 0)
+    return time.perf_counter() - started
+
+
 def _seconds_a_batch(loader):
-    for _ in range(2):  # the first pass is the warm one
-        started = time.perf_counter()
-        count = sum(1 for _ in loader)
-    return (time.perf_counter() - started) / count
+    return statistics.median([_pass_seconds(loader) for _ in range(4)][1:]) / len(loader)
 
 
-def _paced(loader, step, epochs):
-    """Seconds spent in steps and in asking for batches, after a warm epoch and across the epochs' boundaries."""
-    for _ in loader:
-        step()
-    batches, waited, started = itertools.chain.from_iterable([loader] * epochs), 0.0, time.perf_counter()
+def _paced(batches, step):
+    """Seconds spent in steps, in asking for batches, and in all."""
+    batches, stepping, waited, started = iter(batches), 0.0, 0.0, time.perf_counter()
     while True:
         before = time.perf_counter()
         batch = next(batches, None)
-        waited += time.perf_counter() - before
+        got = time.perf_counter()
+        waited += got - before
         if batch is None:
-            return time.perf_counter() - started - waited, waited
+            return stepping, waited, got - started
         step()
-        del batch  # freeing it is the step's work
+        stepping += time.perf_counter() - got
+        del batch  # freeing it is the loop's work
+
+
+def _shards(workload, root):
+    turns.warm(root / workload / "shards")
+    return root / workload / "shards"
 
 
 def waiting(workload, root):
-    with sf.Loader(pipeline(workload, root / workload / "shards")) as loader:
-        pause = _seconds_a_batch(loader) / 0.7
-        stepping, waited = _paced(loader, lambda: time.sleep(pause), 3)
-    return waited / (stepping + waited)
+    """The share of the time spent asking for batches, and how much longer the sleeps take than with no loader."""
+    with sf.Loader(pipeline(workload, _shards(workload, root))) as loader:
+        step = functools.partial(time.sleep, _seconds_a_batch(loader) / 0.7)
+        runs = [_paced(itertools.chain(loader, loader), step) for _ in range(4)][1:]
+    alone = _paced(range(len(loader)), step)[0] * 2
+    return (
+        statistics.median(waited / total for _, waited, total in runs),
+        statistics.median(stepping / alone for stepping, _, _ in runs) - 1,
+    )
 
 
-def slowdown(root, mode):
-    """How much longer a loop of tiny torch calls takes when it is fed photos at 70% of the default loader's rate."""
+def slowdowns(workload, root, mapped):
+    """By mode, how much longer a loop of tiny torch calls takes when it is fed at 70% of the default loader's rate."""
     torch.set_num_threads(1)
-    pipe, tensor = pipeline("photos", root / "photos/shards"), torch.ones(8)
+    pipe, tensor = pipeline(workload, _shards(workload, root), USERS_LAMBDA if mapped else None), torch.ones(8)
     with sf.Loader(pipe) as loader:
         pause = _seconds_a_batch(loader) / 0.7
-    each = min(timeit.repeat(lambda: tensor.add(1), number=50_000, repeat=5)) / 50_000
-    calls = int(pause / each)
-    with sf.Loader(pipe, mode=mode) as loader:
-        return sum(_paced(loader, lambda: timeit.timeit(lambda: tensor.add(1), "gc.enable()", number=calls), 1)) / (
-            len(loader) * pause
-        )
+    timer = timeit.Timer(lambda: tensor.add(1), "gc.enable()")
+    step = functools.partial(timer.timeit, int(pause * 50_000 / statistics.median(timer.repeat(5, 50_000))))
+    feeds = {mode: sf.Loader(pipe, mode=mode) for mode in MODES}
+    seconds = {mode: [] for mode in (*MODES, None)}
+    for _ in range(4):
+        for mode, passes in seconds.items():
+            _shards(workload, root)
+            passes.append(_paced(feeds.get(mode, range(len(loader))), step)[2])
+            time.sleep(1)  # for that loader to fill its queue and fall idle
+    for feed in feeds.values():
+        feed.close()
+    return [statistics.median(seconds[mode][1:]) / statistics.median(seconds[None][1:]) for mode in MODES]
 
 
 def _rss():
@@ -77,12 +101,8 @@ def _rss():
 
 def memory(workload, root, copies):
     """Peak bytes above the imports. The data is multiplied by naming its shards several times."""
-    before, peak = _rss(), 0
-    loader = sf.Loader(pipeline(workload, [root / workload / "shards"] * copies))
-    for _ in range(1 if copies > 1 else 4):
-        for _ in loader:
-            peak = max(peak, _rss())
-    return peak - before
+    before, loader = _rss(), sf.Loader(pipeline(workload, [_shards(workload, root)] * copies))
+    return max(_rss() for _ in range(max(1, 10 // copies)) for _ in loader) - before
 
 
 def _manifest(folder, count):
@@ -137,7 +157,7 @@ def cost_of_stats(root):
         for name in "abcdefgh":
             meter.counts[name] += 1
 
-    with sf.Loader(pipeline("records", root / "records/shards")) as loader:
+    with sf.Loader(pipeline("records", _shards("records", root))) as loader:
         return timeit.timeit(one_batch, number=10_000) / 10_000 / _seconds_a_batch(loader)
 
 
@@ -145,22 +165,23 @@ def measure(root, workloads):
     """Rows of (what, figure, target)."""
     mib = 1 << 20
     for workload in workloads:
-        yield f"{workload}: waiting, in a loop at 70% of the rate", f"{_fresh(waiting, workload, root):.1%}", "under 2%"
+        figures = "{:.1%} (its sleeps take {:+.0%})".format(*_fresh(waiting, workload, root))
+        yield f"{workload}: waiting, in a loop at 70% of the rate", figures, "under 2%"
+    for workload, mapped in [*((workload, False) for workload in workloads), ("records", True)]:
+        figures = zip(MODES, _fresh(slowdowns, workload, root, mapped))
+        yield (
+            f"{workload}{' with a map' if mapped else ''}: slowdown of a loop of tiny torch calls",
+            ", ".join(f"{mode} {figure:.2f}x" for mode, figure in figures),
+            "auto within 10% of the better",
+        )
+    for workload in workloads:
         sizes = [_fresh(memory, workload, root, copies) / mib for copies in (1, 10)]
         yield (
             f"{workload}: memory above the imports, at 1x and 10x the data",
             "{:.0f} and {:.0f} MiB".format(*sizes),
-            "under 1 GiB, and flat",
+            "under 1 GiB, and the same",
         )
-    if "photos" in workloads:
-        figures = [_fresh(slowdown, root, mode) for mode in ("auto", "thread", "process")]
-        yield (
-            "photos: slowdown of a loop of tiny torch calls",
-            "auto {:.2f}x, thread {:.2f}x, process {:.2f}x".format(*figures),
-            "auto within 10% of the better",
-        )
-    if "records" in workloads:
-        yield "records: cost of the statistics", f"{_fresh(cost_of_stats, root):.1%}", "under 2%"
+    yield "records: cost of the statistics", f"{_fresh(cost_of_stats, root):.1%}", "under 2%"
     seconds, size = _fresh(planning)
     yield (
         "loading a state and planning: 1,000,000 shards, rank 4,095 of 4,096",

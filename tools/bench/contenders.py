@@ -18,6 +18,7 @@ from tools.bench.work import BATCH, WORK
 OURS, WEBDATASET = "shardflow", "webdataset"
 READS, DECODING = "floor: bare reads", "floor: bare decoding"
 _RANGE = 4 << 20
+USERS_LAMBDA = lambda sample: (sample[0].lower(), sample[1])  # noqa: E731
 
 
 class Done(tuple):
@@ -120,10 +121,6 @@ def remote_ranges(workload, root):
     return one_pass
 
 
-def _users_lambda(contender):
-    return functools.partial(contender, extra=lambda sample: (sample[0].lower(), sample[1]))
-
-
 _PEERS = {
     WEBDATASET: peers.webdataset,
     "DataLoader, files": peers.files,
@@ -136,7 +133,7 @@ _FLOORS = {READS: bare_reads, DECODING: bare_decoding}
 LAMBDA, STREAMED, PLUG_IN = "shardflow, lambda in map", "shardflow, index=False", "webdataset, accelerated"
 OPEN, RANGES = "2 workers, s3fs.open", "floor: 16 ranged reads"
 _RECORDS = {
-    LAMBDA: _users_lambda(ours),
+    LAMBDA: functools.partial(ours, extra=USERS_LAMBDA),
     STREAMED: functools.partial(ours, index=False),
     PLUG_IN: peers.webdataset_accelerated,
 }

@@ -17,11 +17,11 @@ def _as_is(batch):
     return batch
 
 
-def webdataset(workload, root, extra=None):
+def webdataset(workload, root):
     work = Photos(pillow=True) if workload == "photos" else WORK[workload]()
     dataset = wds.WebDataset(shard_paths(root), shardshuffle=100).shuffle(1000)
     dataset = dataset.to_tuple(*work.fields).map(lambda fields: work(*fields))
-    dataset = (dataset.map(extra) if extra else dataset).batched(BATCH[workload], collation_fn=work.collate)
+    dataset = dataset.batched(BATCH[workload], collation_fn=work.collate)
     # Without collate_fn, the DataLoader would walk through every decoded JSON object once more.
     return DataLoader(dataset, batch_size=None, collate_fn=_as_is, **WORKERS).__iter__
 
@@ -143,7 +143,7 @@ def dali(workload, root):
     @pipeline_def(batch_size=BATCH[workload], num_threads=CORES, device_id=None)
     def photos():
         jpg, cls = fn.readers.webdataset(
-            paths=shard_paths(root), ext=["jpg", "cls"], random_shuffle=True, initial_fill=1000
+            paths=shard_paths(root), ext=["jpg", "cls"], random_shuffle=True, initial_fill=1000, pad_last_batch=True
         )
         images = fn.decoders.image_random_crop(jpg, device="cpu", output_type=types.RGB, random_area=[0.08, 1.0])
         images = fn.resize(images, size=[224, 224], interp_type=types.INTERP_LINEAR, antialias=True)

@@ -29,6 +29,14 @@ def _each(processes, action):
     return results
 
 
+def warm(folder):
+    """Some systems drop idle pages, and the wait for a turn is long. Each starts with its files in the page cache."""
+    for entry in os.scandir(folder):
+        with contextlib.suppress(IsADirectoryError), open(entry, "rb", buffering=0) as file:
+            while file.read(1 << 16):
+                pass
+
+
 def _cpu_seconds():
     return sum(_each(_family(psutil.Process()), lambda process: sum(process.cpu_times()[:4])))
 
@@ -47,10 +55,9 @@ def _contend(case, name, root, report):
             count, total = count + samples, None if numbers is None else total + numbers
             seconds = time.perf_counter() - started
         result = {"rate": count / seconds, "cpu": (_cpu_seconds() - cpu) / count, "first": first}
-        # DALI's shuffle buffer spans epochs, so only its count is exact.
         expected = data.expected(workload)
         assert case == "writing" or count == expected[0], f"{name} gave {count} samples"
-        assert total in (None, expected[1]) or name.startswith("DALI"), f"{name} gave other samples"
+        assert total in (None, expected[1]), f"{name} gave other samples"
         cpu = _cpu_seconds()
         _each(_family(psutil.Process())[1:], psutil.Process.suspend)
         report.write_text(json.dumps(result))
@@ -66,12 +73,8 @@ class _Contender:
         self._process = None
 
     def take_turn(self):
-        # Some systems drop idle pages, and the wait for a turn is long. Each starts with its files in the page cache.
         form = next((form for form in ("files", "lmdb", "litdata") if form in self.name.lower()), "shards")
-        for entry in os.scandir(self._folder / ("files" if self.name == "SPDL" else form)):
-            with contextlib.suppress(IsADirectoryError), open(entry, "rb", buffering=0) as file:
-                while file.read(1 << 16):
-                    pass
+        warm(self._folder / ("files" if self.name == "SPDL" else form))
         if self._process:
             _each(_family(self._process)[::-1], psutil.Process.resume)
         else:
@@ -86,21 +89,14 @@ class _Contender:
         self.passes.append(json.loads(self._report.read_text()))
 
     def summary(self):
-        warm, *timed = self.passes
+        first, *timed = self.passes
         medians = {figure: statistics.median(each[figure] for each in timed) for figure in ("rate", "cpu")}
-        return medians | {"first": warm["first"], "memory": self.memory, "rates": [each["rate"] for each in timed]}
+        return medians | {"first": first["first"], "memory": self.memory, "rates": [each["rate"] for each in timed]}
 
     def close(self):
         if self._process and self._process.poll() is None:
             _each(_family(self._process), psutil.Process.kill)
             self._process.wait()
-
-
-def _in_the_running(entrants):
-    """Peers other than webdataset and the best one are in no ratio, and their passes take longest."""
-    peers = [e for e in entrants if not e.name.startswith(("shardflow", "webdataset", "floor"))]
-    best = max((peer.passes[1]["rate"] for peer in peers), default=0)
-    return [e for e in entrants if e not in peers or e.passes[1]["rate"] == best]
 
 
 def run_case(case, workload, names, root, passes):
@@ -109,7 +105,7 @@ def run_case(case, workload, names, root, passes):
             stack.enter_context(contextlib.closing(_Contender(case, workload, n, root, i))) for i, n in enumerate(names)
         ]
         for number in range(passes + 1):
-            for entrant in entrants if number < 2 else _in_the_running(entrants):
+            for entrant in entrants:
                 entrant.take_turn()
                 print(f"{case}, pass {number}: {entrant.name}: {entrant.passes[-1]['rate']:,.0f}/s", file=sys.stderr)
         return {entrant.name: entrant.summary() for entrant in entrants}
