@@ -1,10 +1,26 @@
-"""A list that is made when it is first looked at. Most pipelines never look at keys."""
+"""Values that are made when they are first looked at."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class cached(Generic[T]):
+    """`functools.cached_property` without its lock, which before Python 3.12 a forked worker may inherit held."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return instance.__dict__.setdefault(self._make.__name__, self._make(instance))
 
 
 class Deferred(Sequence[Any]):
+    """A list. Most pipelines never look at keys."""
+
     def __init__(self, make: Callable[[], list[Any]], count: int) -> None:
         self._make, self._count = make, count
         self._values: list[Any] | None = None

@@ -1,6 +1,5 @@
 """Reading single samples, by position or by key."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from shardflow.archive.block import Block
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.reader import Reader
+from shardflow.deferred import cached
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.limits import MiB
 from shardflow.plan.order import block_samples
@@ -24,7 +24,7 @@ class Lookup:
         index = self._reader.index(shard)
         return np.fromiter(map(hash, index.keys(0, len(index))), np.int64, len(index))
 
-    @functools.cached_property
+    @cached
     def _by_key(self) -> tuple[np.ndarray, np.ndarray]:
         """Sorted hashes of all keys, and their positions. Reads every index once, and keeps 16 bytes a sample."""
         with ThreadPoolExecutor(8, "shardflow-io") as pool:

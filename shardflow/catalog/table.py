@@ -1,6 +1,5 @@
 """The shard table: all that planning knows about a data set."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from xxhash import xxh3_128_hexdigest
 
 from shardflow.archive.index import SUFFIX
 from shardflow.catalog.manifest import Entry
+from shardflow.deferred import cached
 from shardflow.storage import urls
 
 
@@ -46,17 +46,17 @@ class Table:
     indexed: bool
     classes: list[str] | None = None
 
-    @functools.cached_property
+    @cached
     def counts(self) -> np.ndarray:
         shards = self.shards
         return np.array(shards.counts if isinstance(shards, Listed) else [s.samples for s in shards], np.int64)
 
-    @functools.cached_property
+    @cached
     def sizes(self) -> np.ndarray:
         shards = self.shards
         return np.array(shards.sizes if isinstance(shards, Listed) else [s.size or 0 for s in shards], np.int64)
 
-    @functools.cached_property
+    @cached
     def firsts(self) -> np.ndarray:
         """The number of each shard's first sample in the whole data set, and then the total."""
         return np.concatenate([[0], np.cumsum(self.counts)])
@@ -65,7 +65,7 @@ class Table:
     def total(self) -> int:
         return int(self.firsts[-1])
 
-    @functools.cached_property
+    @cached
     def identity(self) -> str:
         """Describes the data and not where it is, so that a state survives a move."""
         if self.indexed:

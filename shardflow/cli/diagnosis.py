@@ -17,7 +17,9 @@ from shardflow.limits import format_size
 from shardflow.loader import Loader
 from shardflow.pipeline import Pipeline
 from shardflow.pools.cores import cores_per_rank
+from shardflow.runtime.pooled import TRIVIAL_SECONDS
 from shardflow.sources import shards
+from shardflow.stages.decode import Decode
 from shardflow.stages.segment import Segment
 
 
@@ -94,6 +96,16 @@ def _verdict(loader: Loader, grown: dict[str, float]) -> tuple[str, str]:
         return (
             "user code",
             f"Your own code is the limit: {share}. {more}{escape}; or run it once, with sf.write(fn=...).",
+        )
+    if sum(costs.values()) < TRIVIAL_SECONDS * grown["samples_read"]:
+        return "decoding", (
+            f"Making Python objects of small samples is the limit: {share}. That holds the GIL, so more workers "
+            "would not help; leave out fields (fields=, decode(only=)), make larger batches, or store arrays."
+        )
+    if not isinstance(stages[slowest], Decode):
+        return (
+            "decoding",
+            f"Assembling batches is the limit: {share}. Leave out fields (fields=), or make them smaller.",
         )
     return "decoding", (
         f"Decoding is the limit: {share}. {more}; or leave out fields (fields=, decode(only=)), crop while decoding "

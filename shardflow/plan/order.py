@@ -5,7 +5,6 @@ a group's blocks are shuffled and cut into windows, and a window's samples are p
 Saved states pin this order, so it must never change for given options.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardflow.deferred import cached
 from shardflow.limits import MiB
 from shardflow.plan import hashing
 from shardflow.plan.split import bounds, part_at
@@ -116,7 +116,7 @@ class Order:
         self.size = epoch_size(self._total, lanes, options.head)
         self._group: _Group | None = None
 
-    @functools.cached_property
+    @cached
     def _tape(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each span's shard and first sample, and the tape position at which it starts."""
         shards, firsts, stops = np.arange(len(self._counts)), np.zeros_like(self._counts), self._counts

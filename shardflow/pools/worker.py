@@ -53,7 +53,6 @@ def main(parent: int, descriptors: list[tuple[int, int]]) -> None:
                 if handler is None:
                     handler, result = pickle.loads(message), None
                     gc.freeze()  # or each full collection would walk through all of torch
-                    gc.set_threshold(20_000)  # more than a task of small samples makes
                 else:
                     result = handler(message, channel.report)
                 sys.stdout.flush()  # we end by being killed

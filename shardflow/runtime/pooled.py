@@ -20,7 +20,7 @@ from shardflow.stages.segment import Outcome, Segment, Work
 
 _TASK_BYTES, _TASK_SECONDS = 8 * MiB, 0.1
 _LARGEST_TASK, _CACHE_BYTES = 1024, 3 * MiB // 2
-_TRIVIAL_SECONDS, _MOST_CREDIT = 15e-6, 3
+TRIVIAL_SECONDS, _MOST_CREDIT = 15e-6, 3
 _STAND_IN_ATTEMPTS = 100
 
 
@@ -161,7 +161,7 @@ class Pooled(Node):
             total += seconds
         pace, count = self._pace, len(flight.chunk)
         if self._may_inline and count >= 8:
-            light = total / count < _TRIVIAL_SECONDS * (4 if pace.trivial else 1)
+            light = total / count < TRIVIAL_SECONDS * (4 if pace.trivial else 1)
             pace.credit = min(_MOST_CREDIT, pace.credit + 1) if light else max(0, pace.credit - 1)
         size = self._weigh_output(outcome.items)
         pace.bytes_each = size // count

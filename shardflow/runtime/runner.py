@@ -1,6 +1,5 @@
 """What the nodes of a running chain share: threads, readers, the memory budget and the way to stop."""
 
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any
 
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.reader import Reader
+from shardflow.deferred import cached
 from shardflow.limits import GiB, MiB
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
@@ -69,7 +69,7 @@ class Runner:
             self._io = Threads(count, lambda _, call, task: call(), "io")
         return self._io.submit(read)
 
-    @functools.cached_property
+    @cached
     def _local(self) -> bool:
         tables = (member.source.shards.table for member in self._program.family() if isinstance(member.source, Shards))
         ends = (shard for table in tables for shard in table.shards[:: len(table.shards) - 1 or 1])

@@ -4,6 +4,7 @@ Only the wanted fields are kept, and their memory is given back as they are take
 """
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from shardflow import native
 from shardflow.archive.block import Block, Spans
 from shardflow.archive.slices import SPAN_BYTES, Slices
-from shardflow.deferred import Deferred
+from shardflow.deferred import Deferred, cached
 from shardflow.errors import Failure
 from shardflow.stages import columns
 from shardflow.stages.addresses import Address
@@ -21,6 +22,7 @@ from shardflow.stages.columns import Column
 
 TIERS = 8  # equal runs of slots. Small values share a buffer for each block and tier, which is freed with its tier
 _LARGE = 16 << 10  # from this mean size on, each value is an object of its own
+_SLOT_BYTES = 64  # about what a seed, a key and a place take
 
 
 class _Field:
@@ -53,7 +55,7 @@ class _Field:
             self._spread.append(len(rows))
         return sum(map(len, kept))
 
-    @functools.cached_property
+    @cached
     def _all_spread(self) -> bool:
         return sum(self._spread) == len(self._ready)
 
@@ -78,17 +80,17 @@ class _Labels:
     """Where each slot's sample came from, worked out for the whole window once something asks."""
 
     def __init__(self, count: int, blocks: int) -> None:
-        self._count = count
+        self._count, self._lock = count, threading.Lock()
         self.blocks: list[Any] = [None] * blocks  # each one's shard, keys, starts, picks and slots
 
-    @functools.cached_property
+    @cached
     def _table(self) -> np.ndarray:
         table = np.empty((2, self._count), object)
         for shard, keys, _, picks, slots in self.blocks:
             table[0, slots], table[1, slots] = shard, np.fromiter(keys, object, len(keys))[picks]
         return table
 
-    @functools.cached_property
+    @cached
     def _starts(self) -> np.ndarray:
         table = np.empty(self._count, np.int64)
         for *_, starts, picks, slots in self.blocks:
@@ -96,10 +98,12 @@ class _Labels:
         return table
 
     def shards(self, slots: slice) -> list[str]:
-        return self._table[0, slots].tolist()
+        with self._lock:  # or each thread that asks early would make the table
+            return self._table[0, slots].tolist()
 
     def keys(self, slots: slice) -> list[str]:
-        return self._table[1, slots].tolist()
+        with self._lock:
+            return self._table[1, slots].tolist()
 
     def origins(self, slots: slice) -> list[Origin]:
         return list(zip(self.shards(slots), self.keys(slots), self._starts[slots].tolist()))
@@ -138,7 +142,8 @@ class Shelf:
         return 1 - self._freed / self._tiers
 
     def size(self) -> int:
-        return int(sum(self._sizes) * self.share_held)
+        tables = len(self._seeds) * (_SLOT_BYTES + (SPAN_BYTES + 8) * len(self._fields))
+        return tables + int(sum(self._sizes) * self.share_held)
 
     def take(self, start: int, addresses: list[Address]) -> Chunk:
         """Once all blocks are in, and from front to back."""

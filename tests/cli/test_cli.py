@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import shardflow as sf
+from shardflow.cli.diagnosis import _verdict
 from tests.support.data import damage, jpeg, numbered, write_tar
 from tests.support.ranks import cli
 
@@ -125,6 +126,15 @@ def test_progress_shows_on_a_terminal_and_not_in_a_log(shards, tmp_path):
     )
     assert b"Verifying" in os.read(ours, 4096) and not cli("verify", source).stderr
     os.close(ours), os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    ("stage", "seconds", "advice"),
+    [("decode()", 1, "crop while"), ("decode()", 0.001, "would not help"), ("collate", 1, "Assembling batches")],
+)
+def test_benchs_advice_fits_the_stage(shards, stage, seconds, advice):
+    grown = {"seconds": 1, "samples_read": 1000, "storage_wait_seconds": 0, f"stage/{stage}/seconds": seconds}
+    assert advice in _verdict(sf.Loader(sf.shards(shards).decode().batch(4)), grown)[1]
 
 
 def test_bench_names_the_limit(shards, relay, minio, tmp_path):
