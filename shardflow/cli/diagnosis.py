@@ -19,6 +19,7 @@ from shardflow.pipeline import Pipeline
 from shardflow.pools.cores import cores_per_rank
 from shardflow.runtime.pooled import TRIVIAL_SECONDS
 from shardflow.sources import shards
+from shardflow.stages.collate import Unalike
 from shardflow.stages.decode import Decode
 from shardflow.stages.segment import Segment
 
@@ -48,13 +49,13 @@ def import_loader(source: str, options: dict[str, Any]) -> Loader:
     return found
 
 
-def default_loader(source: str, batch_size: int, reading: dict[str, Any], options: dict[str, Any]) -> Loader:
+def _samples(source: str, reading: dict[str, Any]) -> Pipeline:
     pipe = shards(source, rank=0, world_size=1, **reading)
     fields = {name for sample in pipe.take(32) for name in sample}
     images = ";".join(sorted(name for name in fields if base.extension(name) in base.IMAGE))
     decoders: dict[str, Any] = {name: None for name in fields if base.extension(name) in base.PICKLE}
     decoders |= {images: RandomResizedCrop(224, flip=True)} if images else {}
-    return Loader(pipe.shuffle().decode(decoders).batch(batch_size, collate=list), **options)
+    return pipe.shuffle().decode(decoders)
 
 
 def _run(loader: Loader, seconds: float) -> tuple[float, dict[str, float]]:
@@ -134,3 +135,13 @@ def report(loader: Loader, seconds: float, as_json: bool) -> None:
         f"{format_size(rates['bytes_per_s'])}/s; the first batch took {first:.2f} s."
     )
     print(printable(advice))
+
+
+def report_on_shards(
+    source: str, batch_size: int, reading: dict[str, Any], options: dict[str, Any], seconds: float, as_json: bool
+) -> None:
+    samples = _samples(source, reading)
+    try:
+        report(Loader(samples.batch(batch_size), **options), seconds, as_json)
+    except Unalike:  # lists take any samples, but cost several times as much where those are small
+        report(Loader(samples.batch(batch_size, collate=list), **options), seconds, as_json)

@@ -146,8 +146,7 @@ def bench(
     if diagnosis.names_python(source):
         if batch_size or index or limit or access["s3"]:
             raise ValueError("with module:name, only --seconds, --workers, --mode and --json apply")
-        loader = diagnosis.import_loader(source, options)
+        diagnosis.report(diagnosis.import_loader(source, options), seconds, as_json)
     else:
         reading = {"index": index or "auto", "storage_options": access, "limits": common.limits(limit)}
-        loader = diagnosis.default_loader(source, batch_size or 128, reading, options)
-    diagnosis.report(loader, seconds, as_json)
+        diagnosis.report_on_shards(source, batch_size or 128, reading, options, seconds, as_json)

@@ -19,7 +19,8 @@ from shardflow.stages.node import CHUNK, Count, Lost, Node, State, Watch
 from shardflow.stages.segment import Outcome, Segment, Work
 
 _TASK_BYTES, _TASK_SECONDS = 8 * MiB, 0.1
-_LARGEST_TASK, _CACHE_BYTES = 1024, 3 * MiB // 2
+_LARGEST_TASK = 1024
+_SMALL_BYTES = 2048  # for larger items, copying batches out of a chunk costs more than large chunks save
 TRIVIAL_SECONDS, _MOST_CREDIT = 15e-6, 3
 _STAND_IN_ATTEMPTS = 100
 
@@ -70,8 +71,8 @@ class Pooled(Node):
 
     def _request(self) -> int:
         most = _LARGEST_TASK if self._pooled and not self._pace.trivial else max(self._batch, CHUNK)
-        if self._pace.trivial and self._runner.behind:  # cheaper, but they would hold the GIL against a busy loop
-            most = max(most, _CACHE_BYTES // max(1, self._pace.bytes_each))
+        if self._pace.trivial and self._runner.behind and self._pace.bytes_each <= _SMALL_BYTES:
+            most = _LARGEST_TASK  # cheaper, but they would hold the GIL against a busy loop
         # What is pulled but not yet batched is saved by address, so smaller chunks make smaller states.
         items = min(self._pace.items, most if self._program.shared else CHUNK // 2)
         if self._batch <= items:

@@ -20,6 +20,10 @@ class _Transposed(list[Any]):
     """The batch of a field that is a list, marked so that `unbatch` does not take it for a list of samples."""
 
 
+class Unalike(ShardflowError):
+    """Two samples cannot share a batch."""
+
+
 class _Mismatch(Exception):
     def __init__(self, path: str, other: int, what: str) -> None:
         self.path, self.other, self.what = path, other, what
@@ -153,7 +157,7 @@ def _collate(padding: pad_collate | None, items: Column, keys: Sequence[str], re
     try:
         return collator.collate(items)
     except _Mismatch as mismatch:
-        raise ShardflowError(
+        raise Unalike(
             f'samples "{keys[0]}" and "{keys[mismatch.other]}" cannot share a batch: they have {mismatch.what}'
             f"{' at sample' + mismatch.path if mismatch.path else ''}. Make them alike first (sf.image's crops, "
             "to_tuple, rename), or pass batch a collate such as sf.pad_collate() or list"

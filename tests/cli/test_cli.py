@@ -137,6 +137,11 @@ def test_benchs_advice_fits_the_stage(shards, stage, seconds, advice):
     assert advice in _verdict(sf.Loader(sf.shards(shards).decode().batch(4)), grown)[1]
 
 
+def test_bench_takes_samples_of_different_shapes(tmp_path):
+    folder = numbered(tmp_path, 8, npy=lambda i: torch.zeros(i).numpy())
+    assert "collate(list)" in cli("bench", folder, "--seconds", 0.1).stdout
+
+
 def test_bench_names_the_limit(shards, relay, minio, tmp_path):
     def limit(*arguments, **options):
         return json.loads(cli("bench", *arguments, "--seconds", 1, "--json", **options).stdout)["limit"]
