@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 import shardflow as sf
@@ -25,7 +26,7 @@ from tests.support.mixing import classes_in_a_batch
 from tools.bench import turns
 from tools.bench.contenders import USERS_LAMBDA, pipeline
 
-MODES = ("auto", "thread", "process")
+MODES = ("thread", "process")
 
 
 def _fresh(function, *arguments):
@@ -76,11 +77,12 @@ def waiting(workload, root):
 
 
 def slowdowns(workload, root, mapped):
-    """By mode, how much longer a loop of tiny torch calls takes when it is fed at 70% of the default loader's rate."""
+    """The mode that "auto" is, and in each how much longer a loop of tiny torch calls takes, fed at 70% of the rate."""
     torch.set_num_threads(1)
     pipe, tensor = pipeline(workload, _shards(workload, root), USERS_LAMBDA if mapped else None), torch.ones(8)
     with sf.Loader(pipe) as loader:
         pause = _seconds_a_batch(loader) / 0.7
+        auto = "process" if psutil.Process().children() else "thread"
     timer = timeit.Timer(lambda: tensor.add(1), "gc.enable()")
     step = functools.partial(timer.timeit, int(pause * 50_000 / statistics.median(timer.repeat(5, 50_000))))
     feeds = {mode: sf.Loader(pipe, mode=mode) for mode in MODES}
@@ -92,7 +94,7 @@ def slowdowns(workload, root, mapped):
             time.sleep(1)  # for that loader to fill its queue and fall idle
     for feed in feeds.values():
         feed.close()
-    return [statistics.median(seconds[mode][1:]) / statistics.median(seconds[None][1:]) for mode in MODES]
+    return auto, [statistics.median(seconds[mode][1:]) / statistics.median(seconds[None][1:]) for mode in MODES]
 
 
 def _rss():
@@ -168,10 +170,10 @@ def measure(root, workloads):
         figures = "{:.1%} (its sleeps take {:+.0%})".format(*_fresh(waiting, workload, root))
         yield f"{workload}: waiting, in a loop at 70% of the rate", figures, "under 2%"
     for workload, mapped in [*((workload, False) for workload in workloads), ("records", True)]:
-        figures = zip(MODES, _fresh(slowdowns, workload, root, mapped))
+        auto, figures = _fresh(slowdowns, workload, root, mapped)
         yield (
             f"{workload}{' with a map' if mapped else ''}: slowdown of a loop of tiny torch calls",
-            ", ".join(f"{mode} {figure:.2f}x" for mode, figure in figures),
+            ", ".join(f"{mode}{' (auto)' * (mode == auto)} {figure:.2f}x" for mode, figure in zip(MODES, figures)),
             "auto within 10% of the better",
         )
     for workload in workloads:

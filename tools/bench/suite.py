@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -45,6 +46,10 @@ def run(options):
     if results:
         print(report.targets_table(results), flush=True)
     if "behaviour" in options.cases:
-        print(report.table(["what", "measured", "target"], behaviour.measure(root, workloads)))
+        rows = []
+        for row in behaviour.measure(root, workloads):
+            print(*row[:2], sep=": ", file=sys.stderr)
+            rows.append(row)
+        print(report.table(["what", "measured", "target"], rows))
     if results.keys() & data.COUNTS.keys():
         report.chart(results, root / "chart.png")
