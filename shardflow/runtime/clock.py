@@ -12,6 +12,7 @@ import multiprocessing.context
 import multiprocessing.util
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ class Clock:
     def __init__(self, first: int = 0, name: str | None = None) -> None:
         self._first, self._name = first, name or os.urandom(8).hex()
         self._owners: set[int] = set()
+        self._joins: Counter[str] = Counter()
         if not name:  # otherwise this may be a worker that is starting up, and the file is not its to remove
             self._path()
 
@@ -74,6 +76,9 @@ class Clock:
 
     def join(self, token: str, worker: int) -> Ticket:
         """Workers of one pass share a token. A worker that has joined already is starting the next pass."""
+        if token:  # a persistent worker that starts late may join one pass when the others are in the next
+            self._joins[token] += 1
+            token = f"{token} {self._joins[token]}"
         with self._open() as record:
             current = record["passes"].pop(token, None)
             if not current or worker in current["joined"]:

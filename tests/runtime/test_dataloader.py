@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardflow as sf
+from shardflow.runtime.clock import Clock
 from tests.support.data import damage, flat, ids, numbered, numbered_tars, plain
 from tests.support.ranks import run_ranks
 
@@ -54,6 +55,15 @@ def test_epochs_move_on_by_themselves_but_not_at_a_peek(folder, workers, context
     assert [set(flat(list(loader))) for _ in range(2)] == expected[:2]
     pipe.set_epoch(5)
     assert set(flat(list(loader))) == expected[5]
+
+
+def test_a_persistent_worker_that_starts_after_a_peek_stays_in_step():
+    early = Clock()
+    late = Clock(name=early._name)
+    early.join("seed", 0)
+    tickets = early.join("seed", 0), late.join("seed", 1), late.join("seed", 1)
+    early.count(tickets[0], 0), late.count(tickets[2], 0)
+    assert early.join("seed", 0).epoch == late.join("seed", 1).epoch == 1
 
 
 def test_a_break_moves_on(folder):
