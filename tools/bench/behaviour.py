@@ -136,7 +136,7 @@ def planning():
         while hasattr(node, "upstream"):
             node = node.upstream
         window = node._window(node.ranges[0][0])
-        window.samples(np.arange(window.start, window.stop))
+        node._piece(0, window, np.arange(window.start, window.stop))
 
     seconds = timeit.timeit(plan, "gc.enable()", number=1)
     tracemalloc.start()
