@@ -1,10 +1,36 @@
 """Every error takes a lone message, because torch's DataLoader rebuilds errors from one string."""
 
+import logging
 from typing import NamedTuple
+
+
+def printable(text: str) -> str:
+    """One line, with nothing that a terminal would take for a command."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if not message.isprintable():
+        record.msg = printable(message)
+        record.args = ()
+    return True
+
+
+# Keys, field names and file names come from the data. Escaping them here means that no message can forget to.
+logging.getLogger("shardflow").addFilter(_escape_record)
 
 
 class ShardflowError(Exception):
     """The base of every error about data, storage or state."""
+
+    def __init__(self, *args: object) -> None:
+        if args and isinstance(args[0], str):
+            # Lines are kept, since the message of a rebuilt error is a whole traceback.
+            args = ("\n".join(map(printable, args[0].split("\n"))), *args[1:])
+        super().__init__(*args)
 
 
 class StorageError(ShardflowError):
@@ -47,11 +73,12 @@ class Failure(NamedTuple):
     def __str__(self) -> str:
         field = f', field "{self.field}"' if self.field else ""
         offset = f", at byte {self.offset:,}" if self.offset is not None else ""
-        return f'{self.shard}: sample "{self.key}"{field}{offset}: {self.cause}'
+        return printable(f'{self.shard}: sample "{self.key}"{field}{offset}: {self.cause}')
 
 
 def annotate(error: BaseException, note: str) -> None:
     """Say where a user's exception came from, keeping its type and traceback."""
+    note = printable(note)
     if hasattr(error, "add_note"):
         error.add_note(note)
     else:  # Python 3.10

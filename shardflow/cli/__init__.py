@@ -9,8 +9,7 @@ import typer
 
 from shardflow import __version__
 from shardflow.cli import looking, writing
-from shardflow.cli.common import printable
-from shardflow.errors import ShardflowError
+from shardflow.errors import ShardflowError, printable
 
 app = typer.Typer(
     add_completion=False,

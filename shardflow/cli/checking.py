@@ -9,8 +9,8 @@ from typing import Any
 from shardflow.archive.block import Block, from_samples
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.reader import Reader
-from shardflow.cli.common import plural, printable
-from shardflow.errors import Failure, NotFound, ShardError
+from shardflow.cli.common import plural
+from shardflow.errors import Failure, NotFound, ShardError, printable
 from shardflow.fields import base
 from shardflow.fields.decode import NeedsPickle, decoder_for
 from shardflow.pools.threads import Report

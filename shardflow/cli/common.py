@@ -1,4 +1,4 @@
-"""What all commands share: storage options, limits, and printing other people's text safely."""
+"""What all commands share: their options, and the reading of them."""
 
 import dataclasses
 from typing import Annotated, Any
@@ -52,11 +52,6 @@ def worker_count(workers: int | None) -> int:
 
 def one(sources: list[str]) -> str | list[str]:
     return sources[0] if len(sources) == 1 else sources
-
-
-def printable(text: str) -> str:
-    """One line, with nothing that a terminal would take for a command."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def plural(count: int, noun: str) -> str:

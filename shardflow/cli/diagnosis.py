@@ -9,8 +9,7 @@ import sys
 import time
 from typing import Any
 
-from shardflow.cli.common import printable
-from shardflow.errors import ShardflowError
+from shardflow.errors import ShardflowError, printable
 from shardflow.fields import base
 from shardflow.image import RandomResizedCrop
 from shardflow.limits import format_size

@@ -15,8 +15,7 @@ from shardflow.archive.grouping import find_field
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.reader import Reader
-from shardflow.cli.common import printable
-from shardflow.errors import SampleError, ShardflowError
+from shardflow.errors import SampleError, ShardflowError, printable
 from shardflow.fields import base, pillow
 from shardflow.fields.decode import decoder_for
 from shardflow.limits import format_size

@@ -10,7 +10,8 @@ import numpy as np
 
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.reader import Reader
-from shardflow.cli.common import plural, printable
+from shardflow.cli.common import plural
+from shardflow.errors import printable
 from shardflow.limits import MiB, format_size
 
 # How much is looked at, so that the answer is quick for any data set.
