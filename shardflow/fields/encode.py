@@ -17,6 +17,8 @@ from PIL import Image
 
 from shardflow.fields import base
 
+_AUDIO_BLOCK = 1 << 14  # frames; the Vorbis encoder puts what it is given on the stack, and a long clip overflows that
+
 
 def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
@@ -119,7 +121,13 @@ def _audio(value: Any, extension: str) -> bytes:
         raise TypeError("expected (waveform of shape [channels, frames], sample rate)")
     soundfile = base.extra("soundfile", "audio", "encoding audio")
     kind = {"format": "OGG", "subtype": "OPUS"} if extension == "opus" else {"format": extension}
-    return _saved(lambda file: soundfile.write(file, _array(value[0]).T, value[1], **kind))
+    frames = _array(value[0]).T
+    channels = 1 if frames.ndim == 1 else frames.shape[1]
+    buffer = io.BytesIO()
+    with soundfile.SoundFile(buffer, "w", value[1], channels, **kind) as file:
+        for start in range(0, len(frames), _AUDIO_BLOCK):
+            file.write(frames[start : start + _AUDIO_BLOCK])
+    return buffer.getvalue()
 
 
 _ENCODERS: dict[str, Callable[[Any], bytes]] = {

@@ -15,6 +15,7 @@ from shardflow.fields.decode import decoder_for
 from shardflow.fields.encode import encode
 from shardflow.limits import DEFAULT_LIMITS
 from tests.support.data import numbered, picture, plain
+from tests.support.ranks import python
 
 VALUES = {
     "txt": "grüße",
@@ -145,3 +146,11 @@ def test_only_a_views_bytes_are_written(field):
 def test_unpacking_is_limited(tmp_path, field, value):
     with pytest.raises(sf.ShardflowError, match=r"Limits\(unpacked"):
         list(sf.shards(with_field(tmp_path, field, value), limits=sf.Limits(unpacked="1MiB")).decode())
+
+
+def test_a_long_clip_is_written_as_ogg():
+    program = (
+        "import io, numpy, soundfile; from shardflow.fields.encode import encode; "
+        "print(soundfile.info(io.BytesIO(encode('ogg', (numpy.zeros((1, 60 * 48000)), 48000)))).frames)"
+    )
+    assert int(python("-c", program).stdout) == 60 * 48000  # in a process of its own, since the failure is a crash
