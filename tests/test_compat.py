@@ -1,5 +1,7 @@
 import gzip
+import io
 import os
+import random
 import tarfile
 
 import pytest
@@ -31,3 +33,26 @@ def test_an_unknown_version_is_refused(monkeypatch):
     monkeypatch.setattr(webdataset, "__version__", "2.0.0")
     with pytest.raises(sf.ShardflowError, match=r"2\.0\.0 is not understood"):
         sf.compat.accelerate_webdataset()
+
+
+def members_before_the_error(data):
+    names = []
+    with pytest.raises(tarfile.ReadError):
+        for member in webdataset.tariterators.tar_file_iterator(io.BytesIO(data), handler=webdataset.reraise_exception):
+            names.append(member["fname"])
+    return names
+
+
+def test_a_cut_gzip_stream_gives_the_members_before_the_cut():
+    noise = random.Random(0)
+    packed = gzip.compress(tar_bytes([(f"{i}.bin", noise.randbytes(600)) for i in range(40)], tarfile.GNU_FORMAT), 0)
+    # Uncompressed, so that the cuts fall inside a member's data and inside its padding.
+    cuts = [packed[: 1536 * members + offset] for members in (1, 30) for offset in (700, 1300)]
+    expected = list(map(members_before_the_error, cuts))
+    sf.compat.accelerate_webdataset()
+    try:
+        found = list(map(members_before_the_error, cuts))
+    finally:
+        sf.compat.restore_webdataset()
+    assert found == expected
+    assert list(map(len, found)) == [1, 2, 30, 31]

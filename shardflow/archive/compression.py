@@ -15,6 +15,7 @@ _FORMATS: dict[bytes, tuple[str, Any]] = {
     b"BZh": ("bzip2", bz2.open),
     b"\xfd7zXZ\0": ("xz", lzma.open),
 }
+_PIECE = 1 << 16
 
 
 def compression(head: bytes) -> str | None:
@@ -52,19 +53,25 @@ class Unpacked:
             head += more
         self.format = compression(head)
         self._name, self._position = name, 0
-        self._stream: Readable = _Rejoined(head, stream)
+        self._damage = ""
+        self._stream: Any = _Rejoined(head, stream)
         if self.format:
             # The decompressors ask for 8 KiB at a time, which is too little for a network.
             self._stream = dict(_FORMATS.values())[self.format](io.BufferedReader(self._stream, 1 << 20))
 
     def read(self, count: int) -> bytes:
+        """The bytes that precede damage are given first, and every read after them raises."""
+        if not self.format:
+            return self._stream.read(count)
+        parts = []
         try:
-            data = self._stream.read(count)
+            # Piece by piece, because the decompressor's own `read` drops what it has gathered when it fails.
+            while count > 0 and not self._damage and (part := self._stream.read1(min(count, _PIECE))):
+                parts.append(part)
+                count -= len(part)
+                self._position += len(part)
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            if not self.format:
-                raise
-            raise ShardError(
-                f"{self._name}: after byte {self._position:,}: the {self.format} data is cut or damaged ({error})"
-            ) from None
-        self._position += len(data)
-        return data
+            self._damage = f"after byte {self._position:,}: the {self.format} data is cut or damaged ({error})"
+        if self._damage and not parts:
+            raise ShardError(f"{self._name}: {self._damage}")
+        return b"".join(parts)

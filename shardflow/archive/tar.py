@@ -65,12 +65,19 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
     return records
 
 
-def _fill(stream: Readable, held: bytes, count: int) -> bytes:
-    """At least `count` bytes that start with `held`, unless the stream ends."""
+def _fill(stream: Readable, held: bytes, count: int, padding: int = 0) -> bytes:
+    """At least `count` bytes that start with `held`, unless the stream ends.
+
+    Damage in the last `padding` of them is left for the next read to raise.
+    """
     parts, missing = [held], count - len(held)
-    while missing > 0 and (part := stream.read(max(min(missing, 64 * MiB), _READ))):
-        parts.append(part)
-        missing -= len(part)
+    try:
+        while missing > 0 and (part := stream.read(max(min(missing, 64 * MiB), _READ))):
+            parts.append(part)
+            missing -= len(part)
+    except ShardError:
+        if missing > padding:
+            raise
     return b"".join(parts)
 
 
@@ -124,10 +131,11 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Itera
 
         length = 512 + (size + 511 & ~511)
         if len(buffer) - at < length:
-            buffer, base, at = _fill(stream, buffer[at:], length), base + at, 0
-            if len(buffer) < length:
+            buffer, base, at = _fill(stream, buffer[at:], length, -size % 512), base + at, 0
+            if len(buffer) < 512 + size:
                 name = header[:100].partition(b"\0")[0].decode(errors="replace")
                 raise error(base + len(buffer), f'the shard is cut short, inside "{name}"')
+            buffer = buffer.ljust(length, b"\0")  # a member cut in its padding is whole; the next header fails
         data = buffer[at + 512 : at + 512 + size]
         at += length
 
