@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from shardflow.archive.tar import Member
 from shardflow.errors import Failure, ShardError
+from shardflow.limits import DEFAULT_LIMITS, Limits, refusal
 
 DOT_RULE = 'a name splits at the first dot after its last slash, so "a.b.jpg" is key "a", field "b.jpg"'
 RESERVED = ("__key__", "__url__")
@@ -49,8 +50,13 @@ def refuse_special(shard: str, member: Member) -> ShardError:
     )
 
 
-def _runs(members: Iterable[Member], shard: str) -> Iterator[Sample]:
+def refuse_large(shard: str, key: str, size: int, limits: Limits) -> ShardError:
+    return ShardError(f"{shard}: " + refusal(limits, "member", f'sample "{key}" has at least {size:,} bytes'))
+
+
+def _runs(members: Iterable[Member], shard: str, limits: Limits) -> Iterator[Sample]:
     sample: Sample | None = None
+    largest = limits.member + limits.header  # a sample's length counts its headers
     for member in members:
         name, start, offset, data, special = member
         key, dot, field = name.partition(".")
@@ -71,16 +77,18 @@ def _runs(members: Iterable[Member], shard: str) -> Iterator[Sample]:
         else:
             sample.fields[field] = data
             sample.offsets.append(offset)
-        sample.end = offset + len(data)
+        sample.end = end = offset + len(data)
+        if end - sample.start > largest:
+            raise refuse_large(shard, key, end - sample.start, limits)
     if sample is not None:
         yield sample
 
 
-def group(members: Iterable[Member], shard: str) -> Iterator[Sample]:
+def group(members: Iterable[Member], shard: str, limits: Limits = DEFAULT_LIMITS) -> Iterator[Sample]:
     """A sample is given only once the next member, or the end marker, shows that it is whole."""
     seen: dict[str, frozenset[str]] = {}
     layout: frozenset[str] = frozenset()  # shared from sample to sample, so that `seen` stays small
-    for sample in _runs(members, shard):
+    for sample in _runs(members, shard, limits):
         if sample.fields.keys() != layout:
             layout = frozenset(sample.fields)
         earlier = seen.setdefault(sample.key, layout)

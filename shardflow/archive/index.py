@@ -203,7 +203,7 @@ def build_index(
             "`shardflow write SRC DEST` makes plain, indexed shards of it"
         )
     recorder, builder = _Recorder(unpacked, progress), IndexBuilder()
-    for sample in group(walk(recorder, shard, limits), shard):
+    for sample in group(walk(recorder, shard, limits), shard, limits):
         start, sizes = sample.start, [len(data) for data in sample.fields.values()]
         end = sample.offsets[-1] + sizes[-1] if sizes else start
         offsets = [offset - start for offset in sample.offsets]

@@ -25,6 +25,7 @@ from shardflow.fields.images import Decode
 from shardflow.limits import Limits, refusal
 
 _DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
+_DEFLATE_RATIO = 1032  # the most that deflated bytes can grow
 _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
 
 
@@ -117,15 +118,33 @@ class _Npy(Decoder):
         return super().column(datas, seeds, limits)
 
 
+def _check_unpacked(size: int, limits: Limits) -> None:
+    if size > limits.unpacked:
+        raise ValueError(refusal(limits, "unpacked", f"it unpacks to {size:,} bytes"))
+
+
+def _unzip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """No more than the size that the member states. `ZipFile.read` unpacks all there is, and cuts it afterwards."""
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile cannot bound the others
+        raise ValueError("it is compressed by a method that NumPy does not write; save it with np.savez_compressed")
+    with archive.open(member) as file:
+        return file.read(member.file_size)
+
+
 class _Npz(Decoder):
+    """A dict of arrays."""
+
     def __init__(self, allow_pickle: bool) -> None:
         self._npy = _Npy(allow_pickle)
 
     def one(self, data: bytes, seed: int, limits: Limits) -> Any:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if (size := sum(member.file_size for member in archive.infolist())) > limits.unpacked:
-                raise ValueError(refusal(limits, "unpacked", f"it unpacks to {size:,} bytes"))
-            return {n.removesuffix(".npy"): self._npy.one(archive.read(n), seed, limits) for n in archive.namelist()}
+            members = archive.infolist()
+            _check_unpacked(sum(member.file_size for member in members), limits)
+            return {
+                member.filename.removesuffix(".npy"): self._npy.one(_unzip(archive, member), seed, limits)
+                for member in members
+            }
 
 
 def gunzip(data: bytes, limits: Limits) -> bytes:
@@ -135,7 +154,7 @@ def gunzip(data: bytes, limits: Limits) -> bytes:
         while part := file.read(1 << 20):
             parts.append(part)
             size += len(part)
-            if size > limits.unpacked or (len(parts) > 1 and limits.unpacked < stated <= 1032 * len(data)):
+            if size > limits.unpacked or (len(parts) > 1 and limits.unpacked < stated <= _DEFLATE_RATIO * len(data)):
                 raise ValueError(refusal(limits, "unpacked", "it unpacks to too many bytes"))
     return b"".join(parts)
 
@@ -149,10 +168,22 @@ class _Gzip(Decoder):
         return self._inner.one(gunzip(data, limits), seed, limits)
 
 
-def _torch(data: bytes, allow_pickle: bool) -> Any:
-    import torch
+class _Torch(Decoder):
+    """What `torch.save` wrote. That is a ZIP file, which torch never compresses but does unpack."""
 
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
+    def __init__(self, allow_pickle: bool) -> None:
+        self._allow_pickle = allow_pickle
+
+    def one(self, data: bytes, seed: int, limits: Limits) -> Any:
+        import torch
+
+        # Listing the members is slow beside loading a small tensor, which cannot deflate past the limit anyway.
+        if len(data) * _DEFLATE_RATIO > limits.unpacked and data.startswith(b"PK\3\4"):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+            if size > len(data):
+                _check_unpacked(size, limits)
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not self._allow_pickle)
 
 
 def _tenbin(data: bytes) -> Any:
@@ -165,12 +196,21 @@ def _cbor(data: bytes) -> Any:
     return base.extra("cbor2", "cbor", "decoding CBOR").loads(data)
 
 
-def _audio(data: bytes) -> Any:
-    import torch
+class _Audio(Decoder):
+    """A float32 waveform of shape [channels, frames], and its sample rate."""
 
-    soundfile = base.extra("soundfile", "audio", "decoding audio")
-    frames, rate = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)
-    return torch.from_numpy(np.ascontiguousarray(frames.T)), rate
+    def one(self, data: bytes, seed: int, limits: Limits) -> Any:
+        import torch
+
+        soundfile = base.extra("soundfile", "audio", "decoding audio")
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            values = file.frames * file.channels
+            if values > len(data):  # otherwise it is hardly compressed, and the member's limit bounds it
+                _check_unpacked(4 * values, limits)
+            if file.seekable():
+                file.seek(0)  # as soundfile.read does
+            frames = file.read(file.frames, dtype="float32", always_2d=True)
+            return torch.from_numpy(np.ascontiguousarray(frames.T)), file.samplerate
 
 
 def _refuse_pickle(data: bytes) -> Any:
@@ -190,12 +230,12 @@ def decoder_for(field: str, allow_pickle: bool = False) -> Decoder | None:
         **dict.fromkeys(base.MSGPACK, Simple(functools.partial(msgpack.unpackb, strict_map_key=False), objects=True)),
         **dict.fromkeys(base.TENBIN, Simple(_tenbin)),
         **dict.fromkeys(base.PICKLE, Simple(pickle.loads if allow_pickle else _refuse_pickle)),
-        **dict.fromkeys(base.AUDIO, Simple(_audio)),
+        **dict.fromkeys(base.AUDIO, _Audio()),
         **dict.fromkeys(base.IMAGE, Decode()),
         "jsonl": Simple(_json_lines, objects=True),
         "cbor": Simple(_cbor, objects=True),
         "npy": _Npy(allow_pickle),
         "npz": _Npz(allow_pickle),
-        "pth": Simple(functools.partial(_torch, allow_pickle=allow_pickle)),
+        "pth": _Torch(allow_pickle),
     }
     return decoders.get(extension)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from shardflow.archive.grouping import RESERVED, refuse_special, split_name
+from shardflow.archive.grouping import RESERVED, refuse_large, refuse_special, split_name
 from shardflow.archive.tar import walk
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.reader import Reader
@@ -83,7 +83,7 @@ class Tars(Source):
                 "SELECT *, min(rowid) OVER (PARTITION BY key) AS first FROM members ORDER BY first, rowid"
             )
             for key, members in itertools.groupby(rows, lambda row: os.fsdecode(row[0])):
-                yield from _samples(shard, key, members, file.fileno())
+                yield from _samples(shard, key, members, file.fileno(), self._set.limits)
 
     def describe(self, fingerprint: Fingerprint) -> None:
         table = self._set.table
@@ -97,10 +97,16 @@ class Tars(Source):
                 )
 
 
-def _samples(shard: str, key: str, members: Iterator[Any], file: int) -> Iterator[Any]:
+def _samples(shard: str, key: str, members: Iterator[Any], file: int, limits: Limits) -> Iterator[Any]:
     """Runs of one key join up, unless a field comes twice: then the key is shared by two samples."""
     sample: dict[str, bytes] = {}
-    for _, rows in itertools.groupby(members, lambda row: row[1]):
+    for _, group in itertools.groupby(members, lambda row: row[1]):
+        rows = list(group)
+        size = sum(row[4] for row in rows)
+        if sample and not any(os.fsdecode(row[2]) in sample for row in rows):
+            size += sum(map(len, sample.values()))
+        if size > limits.member + limits.header:
+            raise refuse_large(shard, key, size, limits)
         run = [(os.fsdecode(row[2]), os.pread(file, row[4], row[3])) for row in rows]
         fields = dict(run)
         if len(fields) < len(run) or fields.keys() & RESERVED:
