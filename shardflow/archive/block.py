@@ -18,6 +18,7 @@ from shardflow.limits import DEFAULT_LIMITS
 
 Keep = Callable[[str], bool] | None  # which fields to keep; None keeps all
 _MISMATCH = "its checksum is wrong"
+_ENOUGH_TO_JUDGE = 7  # samples, of which most must fail for a shard to count as replaced
 
 
 class Spans(NamedTuple):
@@ -97,16 +98,29 @@ def _owners(run: Extents) -> np.ndarray:
     return np.repeat(np.arange(len(run.counts)), run.counts)
 
 
-def refuse_stale(block: Block, run: Extents, data: bytes, base: int) -> None:
-    """Bit rot hits single samples. Wholesale mismatch, or sound headers that name another sample, is not that."""
-    if wrong := [i for i, failure in block.failures.items() if failure.cause == _MISMATCH]:
-        i = wrong[0]
-        span = data[run.starts[i] - base : run.ends[i] - base]
-        if len(wrong) > max(3, len(block) // 2) or _holds_another(span, block.keys[i]):
-            raise ShardError(
-                f"{block.failures[i]}, as for {len(wrong)} of the {len(block)} samples read with it. The shard was "
-                "replaced after it was indexed, or is badly damaged; restore it, or run `shardflow index` again"
-            )
+def refuse_stale(
+    block: Block, run: Extents, data: bytes, base: int, probe: Callable[[int], list[bool]] | None = None
+) -> None:
+    """Bit rot hits single samples. Wholesale mismatch, or sound headers that name another sample, is not that.
+
+    A short run is too little to judge by, so `probe(n)` says of up to n more of the shard's samples whether they fail.
+    """
+    wrong = [i for i, failure in block.failures.items() if failure.cause == _MISMATCH]
+    if not wrong:
+        return
+    first = wrong[0]
+    failed = len(wrong)
+    checked = len(block)
+    if probe and checked < _ENOUGH_TO_JUDGE and 2 * failed > checked:
+        others = probe(_ENOUGH_TO_JUDGE - checked)
+        failed += sum(others)
+        checked += len(others)
+    wholesale = failed > max(_ENOUGH_TO_JUDGE, checked) // 2 or failed == checked > 1
+    if wholesale or _holds_another(data[run.starts[first] - base : run.ends[first] - base], block.keys[first]):
+        raise ShardError(
+            f"{block.failures[first]}, as for {failed} of the {checked} samples checked with it. The shard was "
+            "replaced after it was indexed, or is badly damaged; restore it, or run `shardflow index` again"
+        )
 
 
 def mismatches(run: Extents, data: bytes, base: int) -> list[int]:

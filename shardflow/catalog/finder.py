@@ -7,18 +7,20 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from shardflow.archive.index import SUFFIX
-from shardflow.catalog import manifest, patterns
+from shardflow.catalog import manifest, patterns, unfinished
 from shardflow.catalog.manifest import Entry, Manifest, read_manifest
 from shardflow.catalog.table import Listed, Shard
 from shardflow.errors import Denied, NotFound, ShardError
 from shardflow.limits import Limits
 from shardflow.storage import urls
+from shardflow.storage.backend import File
 from shardflow.storage.store import Storage
 
 log = logging.getLogger("shardflow")
 
 # Up to these counts a manifest's shards are looked for at the start: by listing, or else with a request each.
 _LISTED, _ASKED = 10_000, 64
+_UNSEEN = File(None)
 
 
 def _some(names: list[str]) -> str:
@@ -38,7 +40,7 @@ class Finder:
         self._storage, self._limits, self._beside, self._skip_missing = storage, limits, manifests is True, skip_missing
         self._manifests: dict[str, Manifest | None] = {}
         self._entries: dict[str, dict[str, Entry]] = {}
-        self._found: dict[str, int | None] = {}  # the sizes of shards that were seen to exist
+        self._found: dict[str, File] = {}  # the shards that were seen to exist
         self._elsewhere: str | None = None
         if isinstance(manifests, str):
             url = urls.normalize(manifests)
@@ -54,20 +56,42 @@ class Finder:
 
     def find(self, source: patterns.Source, check: bool = True) -> Sequence[Shard]:
         """Without `check`, shards that are missing or have the wrong size are returned too."""
-        parts = [self._resolve(url) for url in patterns.expand(source, self._limits)]
+        named = patterns.expand(source, self._limits)
+        parts = [self._resolve(url) for url in named]
         if len(parts) == 1 and isinstance(parts[0], Listed) and not self._skip_missing:
             return parts[0]
         shards = [shard for part in parts for shard in part]
+        if [shard.url for shard in shards[:2]] != named or len(named) > 1:  # one file does not pass for a whole set
+            self._refuse_unfinished(shards)
         return self._present(shards) if check else shards
+
+    def _refuse_unfinished(self, shards: list[Shard]) -> None:
+        """A shard that its folder's manifest does not list may be part of a write that never got that far."""
+        folders: dict[str, list[str]] = defaultdict(list)
+        for shard in shards:
+            if shard.samples is None and urls.scheme(shard.url) != "pipe":
+                folder, name = urls.split(shard.url)
+                if unfinished.is_written_name(name):
+                    folders[folder].append(name)
+        # Signed URLs give each shard's folder another query. One of them speaks for all.
+        for folder in {urls.redact(folder): folder for folder in folders}.values():
+            if unfinished.is_marked(self._storage, folder):
+                found = self._manifest(folder)
+                if not found or set(folders[folder]) - {entry["name"] for entry in found.shards}:
+                    raise unfinished.refusal(folder)
+
+    def _note(self, files: dict[str, File]) -> None:
+        """A link to nothing is listed, but is not noted as existing."""
+        self._found |= {url: file for url, file in files.items() if file.size is not None}
 
     def _resolve(self, url: str) -> Sequence[Shard]:
         name = urls.split(url)[1]
         if urls.scheme(url) == "pipe":
-            self._found[url] = None
+            self._found[url] = File(None)
             return [Shard(url)]
         if patterns.is_glob(url):
             matches = patterns.glob(self._storage, url)
-            self._found |= matches
+            self._note(matches)
             return [self._file(match) for match in matches]
         if urls.scheme(url) == "file" and os.path.isdir(url):
             return self._folder(url)
@@ -118,15 +142,15 @@ class Finder:
         if found and len(found.shards) > _LISTED:
             return self._listed_in(found, folder)
         try:
-            listed = self._storage.list(folder)
+            listed = self._storage.files(folder)
         except Denied:
             if not found:
                 raise
             listed = None
         tars = {
-            urls.join(folder, name): size for name, size in sorted((listed or {}).items()) if patterns.is_tar_name(name)
+            urls.join(folder, name): file for name, file in sorted((listed or {}).items()) if patterns.is_tar_name(name)
         }
-        self._found |= tars
+        self._note(tars)
         if found:
             shards = self._listed_in(found, folder)
             if extra := sorted(tars.keys() - {shard.url for shard in shards}):
@@ -137,23 +161,21 @@ class Finder:
         if manifest.NAME in listed and self._beside:
             self._storage.info(urls.join(folder, manifest.NAME))  # it exists, so say why it could not be read
         if manifest.NAME not in listed and any(name.startswith(manifest.UNFINISHED) for name in listed):
-            raise ShardError(
-                f"{urls.redact(folder)}: the write to this folder did not finish, so shards are missing; "
-                "run it again, or after --part jobs run `shardflow merge`"
-            )
+            raise unfinished.refusal(folder)
         if not tars:
             raise NotFound(f"{urls.redact(folder)}: no shards here (no {manifest.NAME}, and no .tar files)")
         return [Shard(url) for url in tars]
 
     def _size(self, url: str) -> bool:
         try:
-            self._found[url] = self._storage.info(url).size
+            info = self._storage.info(url)
         except NotFound:
             return False
+        self._found[url] = File(info.size, info.version)
         return True
 
     def _look_for(self, shards: list[Shard]) -> list[str]:
-        """Note the sizes of those that exist, and give the URLs of those that do not."""
+        """Note those that exist, and give the URLs of those that do not."""
         folders = defaultdict(list)
         for shard in shards:
             folders[urls.split(shard.url)[0]].append(shard)
@@ -161,14 +183,14 @@ class Finder:
         for folder, members in folders.items():
             names = [urls.split(shard.url)[1] for shard in members]
             try:
-                listed = self._storage.list(folder, os.path.commonprefix(names)) if len(names) > 1 else None
+                listed = self._storage.files(folder, os.path.commonprefix(names)) if len(names) > 1 else None
             except Denied:
                 listed = None
             if listed is None:
                 to_ask += members
             else:
-                self._found |= {shard.url: listed[name] for shard, name in zip(members, names) if name in listed}
-                missing += [shard.url for shard, name in zip(members, names) if name not in listed]
+                self._note({shard.url: listed[name] for shard, name in zip(members, names) if name in listed})
+                missing += [shard.url for shard in members if shard.url not in self._found]
         ask = [s.url for s in to_ask if s.samples is None or self._skip_missing or len(to_ask) <= _ASKED]
         with ThreadPoolExecutor(16) as pool:
             return missing + [url for url, exists in zip(ask, pool.map(self._size, ask)) if not exists]
@@ -186,7 +208,7 @@ class Finder:
             gone = set(missing)
             shards = [shard for shard in shards if shard.url not in gone]
         for shard in shards if self._found else ():
-            size = self._found.get(shard.url)
+            size, shard.version = self._found.get(shard.url, _UNSEEN)
             if shard.size is None:
                 shard.size = size
             elif size not in (None, shard.size):

@@ -1,9 +1,8 @@
 """From what the user typed to URLs: lists, `::`, brace patterns and globs."""
 
-import itertools
-import math
 import os
 import re
+import string
 from collections.abc import Iterable
 
 from braceexpand import braceexpand
@@ -12,6 +11,7 @@ from fsspec.utils import glob_translate
 from shardflow.errors import NotFound, ShardflowError, StorageError
 from shardflow.limits import Limits, refusal
 from shardflow.storage import urls
+from shardflow.storage.backend import File
 from shardflow.storage.store import Storage
 
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -19,6 +19,10 @@ Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _TAR = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$")
 _BESIDE_SHARDS = (".sfi", ".json", ".parquet", ".partial")
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:]*\])")  # not inside an IPv6 address
+_BRACE_TOKEN = re.compile(
+    r"\{(?P<low>(?P<number>-?\d+)|[A-Za-z])\.\.(?P<high>(?(number)-?\d+|[A-Za-z]))(?:\.\.-?(?P<step>\d+))?\}|[{},]"
+)
+_RANGE_LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
 def is_tar_name(name: str) -> bool:
@@ -35,24 +39,47 @@ def expand(source: Source, limits: Limits) -> list[str]:
     for item in [source] if isinstance(source, (str, os.PathLike)) else source:
         text = os.fspath(item)
         for part in [text] if _exists_as_typed(text) else _SEPARATOR.split(text):
-            found += map(urls.normalize, [part] if "{" not in part or _exists_as_typed(part) else _braces(part, limits))
+            names = [part] if "{" not in part or _exists_as_typed(part) else _braces(part, limits, len(found))
+            found += map(urls.normalize, names)
     if not found:
         raise ShardflowError("the list of shards is empty")
     return found
 
 
-def _braces(pattern: str, limits: Limits) -> list[str]:
-    # Counted first, because braceexpand holds each range in memory.
-    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", pattern)
-    counts = [abs(int(high) - int(low)) // max(1, int(step or 1)) + 1 for low, high, step in ranges]
-    nested = re.search(r"\{[^}]*\{", pattern)  # then ranges may be alternatives, and do not multiply
-    if (max(counts, default=1) if nested else math.prod(counts)) <= limits.shards:
-        try:
-            names = list(itertools.islice(braceexpand(pattern, escape=False), limits.shards + 1))
-        except ValueError:
-            raise ShardflowError(f"{urls.redact(pattern)}: the braces do not match") from None
-        if len(names) <= limits.shards:
-            return names
+def _count_names(pattern: str) -> int:
+    """How many names the braces give, without making them. Raises ValueError if they do not match."""
+    outer: list[tuple[int, int]] = []
+    earlier = 0  # names of the finished alternatives in the innermost open brace
+    current = 1  # names of the alternative that is being read
+    for token in _BRACE_TOKEN.finditer(pattern):
+        if token["low"]:
+            low, high = (_RANGE_LETTERS.find(end) if end.isalpha() else int(end) for end in token.group("low", "high"))
+            current *= abs(high - low) // max(1, int(token["step"] or 1)) + 1
+        elif token[0] == "{":
+            outer.append((earlier, current))
+            earlier = 0
+            current = 1
+        elif token[0] == "," and outer:
+            earlier += current
+            current = 1
+        elif token[0] == "}":
+            if not outer:
+                raise ValueError
+            inside = earlier + current
+            earlier, current = outer.pop()
+            current *= inside
+    if outer:
+        raise ValueError
+    return current
+
+
+def _braces(pattern: str, limits: Limits, named: int) -> list[str]:
+    """`named` is the count of names that the source has given before this pattern."""
+    try:
+        if named + _count_names(pattern) <= limits.shards:
+            return list(braceexpand(pattern, escape=False))
+    except (ValueError, RecursionError):
+        raise ShardflowError(f"{urls.redact(pattern)}: the braces do not match, or are nested too deeply") from None
     raise ShardflowError(f"{urls.redact(pattern)}: " + refusal(limits, "shards", "the pattern names too many shards"))
 
 
@@ -62,12 +89,12 @@ def is_glob(url: str) -> bool:
     return urls.scheme(url) != "pipe" and bool(re.search(r"[*?]|\[.+\]", url)) and not _exists_as_typed(url)
 
 
-def glob(storage: Storage, url: str, shards_only: bool = True) -> dict[str, int]:
-    """The matching files with their sizes, sorted."""
+def glob(storage: Storage, url: str, shards_only: bool = True) -> dict[str, File]:
+    """The matching files sorted by name."""
     fixed = re.split(r"[*?\[]", url, maxsplit=1)[0]
     folder, _, prefix = fixed.rpartition("/")
     pattern = url[len(folder) + 1 :]
-    listed = storage.list(folder or "/", prefix, deep="/" in pattern or "**" in pattern)
+    listed = storage.files(folder or "/", prefix, deep="/" in pattern or "**" in pattern)
     if listed is None:
         raise StorageError(f"{urls.redact(url)}: HTTP cannot list files; use a brace pattern such as {{000..099}}.tar")
     matches = re.compile(glob_translate(pattern)).match

@@ -96,7 +96,7 @@ class Reader:
         def cut(data: bytes) -> Block:
             samples = block.cut(index, first, run, data, start, name, self._set.keep, self._set.verify)
             if diagnose:
-                block.refuse_stale(samples, run, data, start)
+                block.refuse_stale(samples, run, data, start, lambda most: self._probe(number, first, stop, most))
             return samples
 
         whole = index.extents(first - first % step, min(stop + -stop % step, len(index))) if cache else run
@@ -114,6 +114,23 @@ class Reader:
                 cache.put(key, data)
         return cut(data)
 
+    def _probe(self, number: int, first: int, stop: int, most: int) -> list[bool]:
+        """Whether their checksums fail, for up to `most` samples spread over the shard outside first:stop."""
+        shard = self._set.table.shards[number]
+        index = self.index(number)
+        others = len(index) - (stop - first)
+        count = min(most, others)
+        failed = []
+        for step in range(count):
+            sample = (stop + (2 * step + 1) * others // (2 * count)) % len(index)
+            run = index.extents(sample, sample + 1)
+            start = int(run.starts[0])
+            end = int(run.ends[0])
+            if end - start <= self._set.limits.member:
+                data = self._storage.read_range(shard.url, start, end, shard.size)
+                failed.append(bool(block.mismatches(run, data, start)))
+        return failed
+
     def spans(self, number: int) -> Iterator[tuple[int, int]]:
         """An indexed shard's samples, cut into runs that are good to `read`."""
         shard = self._set.table.shards[number]
@@ -125,7 +142,7 @@ class Reader:
         """A shard's samples from `offset` on, which counts unpacked bytes and is the start of a sample."""
         name = urls.redact(self._set.table.shards[number].url)
         with self.open(number, offset) as stream:
-            yield from group(walk(stream, name, self._set.limits, offset), name)
+            yield from group(walk(stream, name, self._set.limits, offset), name, self._set.limits)
 
     @contextlib.contextmanager
     def open(self, number: int, offset: int = 0) -> Iterator[Readable]:
@@ -141,10 +158,11 @@ class Reader:
             yield stream
 
     def _download(self, shard: Shard, start: int, end: int | None = None) -> Download | CachedDownload:
+        found = None if self._set.table.indexed else shard.version
         if self._set.cache and urls.scheme(shard.url) != "pipe":
             if shard.url not in self._infos:
                 self._infos[shard.url] = self._storage.info(shard.url)
             size, version, _ = self._infos[shard.url]
             if size and size == shard.size and version:  # without a version, staleness could not be told
-                return CachedDownload(self._storage, self._set.cache, shard.url, start, size, version)
-        return self._storage.open(shard.url, start, end, shard.size)
+                return CachedDownload(self._storage, self._set.cache, shard.url, start, size, found or version)
+        return self._storage.open(shard.url, start, end, shard.size, found)

@@ -13,7 +13,7 @@ from shardflow.catalog.table import Shard
 from shardflow.errors import StorageError
 from shardflow.limits import Limits
 from shardflow.progress import Advance, progress
-from shardflow.storage.store import Storage
+from shardflow.storage.store import Storage, as_storage_error
 
 
 def scan(shards: list[Shard], storage: Storage, limits: Limits) -> None:
@@ -31,7 +31,8 @@ def scan(shards: list[Shard], storage: Storage, limits: Limits) -> None:
 
 
 def _index(shard: Shard, stem: str, storage: Storage, limits: Limits, advance: Advance) -> None:
-    status = os.stat(shard.url)
+    with as_storage_error(shard.url):
+        status = os.stat(shard.url)
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     shard.size, shard.index = status.st_size, stem + SUFFIX
     with contextlib.suppress(OSError, ValueError), open(stem + ".json", "rb") as file:

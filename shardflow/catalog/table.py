@@ -20,6 +20,7 @@ class Shard:
     samples: int | None = None  # None without an index
     digest: str = ""
     index: str | bytes = ""  # the index's URL, or the index itself where it could not be stored
+    version: str | None = None  # when it was found; without checksums, only this shows that it was replaced
 
 
 class Listed(Sequence[Shard]):

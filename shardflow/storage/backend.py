@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shardflow.errors import Cancelled, StorageError
 
@@ -18,6 +18,13 @@ class Transient(Exception):
 
 class Changed(Exception):
     """The object is no longer the version that was asked for."""
+
+
+class File(NamedTuple):
+    """What a listing says of a file. `version` is what a `Body` of it would have, where the listing tells."""
+
+    size: int | None  # None for a link to nothing
+    version: str | None = None
 
 
 class Body:
@@ -42,8 +49,8 @@ class Backend:
     def open(self, url: str, start: int, end: int | None, version: str | None, stop: threading.Event) -> Body:
         raise NotImplementedError
 
-    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, int] | None:
-        """Sizes of the files whose path below `folder` starts with `prefix`. None where nothing can be listed."""
+    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, File] | None:
+        """The files whose path below `folder` starts with `prefix`. None where nothing can be listed."""
         return None
 
     def put(self, path: str, url: str, stop: threading.Event) -> None:

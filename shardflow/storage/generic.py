@@ -8,9 +8,10 @@ from typing import Any
 import fsspec
 
 from shardflow.errors import Denied, NotFound, StorageError
-from shardflow.storage.backend import Backend, Body, Transient, describe
+from shardflow.storage.backend import Backend, Body, File, Transient, describe
 
 _VERSIONS = ("generation", "etag", "ETag", "blob_id", "mtime", "last_modified", "updated", "created")
+_LISTED_VERSIONS = ("generation", "blob_id")  # a listing may spell the others differently from `info`
 
 
 @contextlib.contextmanager
@@ -58,13 +59,14 @@ class Generic(Backend):
                 raise FileNotFoundError
             return _Ranges(self._fs, path, start, info)
 
-    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, int]:
+    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, File]:
         found = {}
         with contextlib.suppress(NotFound), _translated():
             root = self._fs._strip_protocol(folder).rstrip("/") + "/"
             for path, info in self._fs.find(root, maxdepth=None if deep else 1, detail=True).items():
                 if path.startswith(root + prefix):
-                    found[path[len(root) :]] = info["size"]
+                    version = next((str(info[name]) for name in _LISTED_VERSIONS if info.get(name)), None)
+                    found[path[len(root) :]] = File(info["size"], version)
         return found
 
     def put(self, path: str, url: str, stop: threading.Event) -> None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 
 from shardflow.errors import Denied, NotFound, StorageError
-from shardflow.storage.backend import Backend, Body, Transient
+from shardflow.storage.backend import Backend, Body, File, Transient
 
 # What network and FUSE mounts report for a passing fault.
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
@@ -26,12 +26,16 @@ def _translated() -> Iterator[None]:
         raise (Transient if error.errno in _PASSING else StorageError)(error.strerror) from None
 
 
+def _version(status: os.stat_result) -> str:
+    return str(status.st_mtime_ns)
+
+
 class _File(Body):
     def __init__(self, path: str, start: int) -> None:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         status = os.fstat(self._file.fileno())
         if stat.S_ISREG(status.st_mode):
-            self.offset, self.size, self.version = self._file.seek(start), status.st_size, str(status.st_mtime_ns)
+            self.offset, self.size, self.version = self._file.seek(start), status.st_size, _version(status)
         else:
             self.ranged = False
 
@@ -48,16 +52,17 @@ class Local(Backend):
         with _translated():
             return _File(url, start)
 
-    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, int]:
+    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, File]:
         found = {}
         with contextlib.suppress(NotFound), _translated(), os.scandir(folder) as entries:
             for entry in (entry for entry in entries if entry.name.startswith(prefix)):
                 if not entry.is_dir():
                     try:
-                        found[entry.name] = entry.stat().st_size
+                        status = entry.stat()
+                        found[entry.name] = File(status.st_size, _version(status))
                     except FileNotFoundError:
-                        if entry.is_symlink():  # listed, so that reading it fails and nothing is silently lost
-                            found[entry.name] = 0
+                        if entry.is_symlink():  # listed, so that it is reported as missing and not silently lost
+                            found[entry.name] = File(None)
                 elif deep:
                     found |= {f"{entry.name}/{k}": v for k, v in self.list(entry.path, "", True, stop).items()}
         return found

@@ -16,6 +16,7 @@ from shardflow.storage.backend import (
     Body,
     Changed,
     Empty,
+    File,
     Transient,
     describe,
     place,
@@ -115,13 +116,13 @@ class S3(Backend):
         body.version = response.get("ETag")
         return body
 
-    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, int]:
+    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, File]:
         bucket, key = _split(folder.rstrip("/") + "/")
         arguments = {"Prefix": key + prefix} | ({} if deep else {"Delimiter": "/"})
-        found: dict[str, int] = {}
+        found: dict[str, File] = {}
         while True:
             page = self._run(self._call("list_objects_v2", bucket, **arguments), stop)
-            found |= {o["Key"][len(key) :]: o["Size"] for o in page.get("Contents", []) if not o["Key"].endswith("/")}
+            found |= {o["Key"][len(key) :]: _file(o) for o in page.get("Contents", []) if not o["Key"].endswith("/")}
             if not page.get("IsTruncated"):
                 return found
             arguments["ContinuationToken"] = page["NextContinuationToken"]
@@ -138,6 +139,11 @@ class S3(Backend):
     def delete(self, url: str, stop: threading.Event) -> None:
         with contextlib.suppress(NotFound):
             self._request("delete_object", url, stop)
+
+
+def _file(listed: dict[str, Any]) -> File:
+    tag = listed.get("ETag", "").strip('"')  # headers quote it, but not every server's listing does
+    return File(listed["Size"], f'"{tag}"' if tag else None)
 
 
 def _split(url: str) -> tuple[str, str]:

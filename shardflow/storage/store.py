@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from shardflow.errors import Cancelled, ShardError, StorageError
 from shardflow.limits import Limits, MiB, refusal
 from shardflow.storage import urls
-from shardflow.storage.backend import Backend, Body, Changed, Transient
+from shardflow.storage.backend import Backend, Body, Changed, File, Transient
 from shardflow.storage.local import Local
 from shardflow.storage.pipe import Pipe
 
@@ -109,7 +109,9 @@ class Storage:
             except StorageError as error:
                 raise type(error)(f"{urls.redact(url)}: {_clean(error, url)}") from None
             except Changed:
-                raise ShardError(f"{urls.redact(url)}: the shard changed while it was being read") from None
+                raise ShardError(
+                    f"{urls.redact(url)}: the shard changed while it was in use; restore it, or open the shards anew"
+                ) from None
             except Transient as error:
                 cause = _clean(error, url)
             now = time.monotonic()
@@ -125,8 +127,12 @@ class Storage:
             self.stop.wait(_jitter.uniform(pause / 2, pause))
             pause = min(pause * 2, 5.0, self.retry_deadline / 10)
 
-    def open(self, url: str, start: int = 0, end: int | None = None, size: int | None = None) -> "Download":
-        """Read a shard. It must be `size` bytes long, if given, and stay the version that was first seen."""
+    def open(
+        self, url: str, start: int = 0, end: int | None = None, size: int | None = None, version: str | None = None
+    ) -> "Download":
+        """Read a shard. It must have the `size` and `version` given, and stay the version that was first seen."""
+        if version:
+            return Download(self, url, start, end, size, {url: version})
         # A local file may be touched or copied back between reads; its size and checksums guard it.
         return Download(self, url, start, end, size, {} if urls.scheme(url) == "file" else self._versions)
 
@@ -157,8 +163,14 @@ class Storage:
 
         return self.retry(url, attempt)
 
-    def list(self, folder: str, prefix: str = "", deep: bool = False) -> dict[str, int] | None:
+    def files(self, folder: str, prefix: str = "", deep: bool = False) -> dict[str, File] | None:
+        """The files whose path below `folder` starts with `prefix`. None where nothing can be listed."""
         return self.retry(folder, lambda: self.backend(folder).list(folder, prefix, deep, self.stop))
+
+    def list(self, folder: str, prefix: str = "", deep: bool = False) -> dict[str, int] | None:
+        """The sizes of `files`."""
+        files = self.files(folder, prefix, deep)
+        return None if files is None else {name: file.size or 0 for name, file in files.items()}
 
     def delete(self, url: str) -> None:
         self.retry(url, lambda: self.backend(url).delete(url, self.stop))

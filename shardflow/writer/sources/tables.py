@@ -132,7 +132,8 @@ class Table(Source):
     def describe(self, fingerprint: Fingerprint) -> None:
         for url in self._urls:
             if urls.scheme(url) == "file":
-                fingerprint.add_file(url, os.path.getsize(url))
+                with as_storage_error(url):
+                    fingerprint.add_file(url, os.path.getsize(url))
             else:
                 fingerprint.add(self._context.storage.info(url))
 
