@@ -29,6 +29,14 @@ class _Mismatch(Exception):
         self.path, self.other, self.what = path, other, what
 
 
+class _NoTensorForm(Exception):
+    """A number in sample `index` of the batch fits no tensor."""
+
+    def __init__(self, path: str, index: int) -> None:
+        self.path = path
+        self.index = index
+
+
 def _require_alike(forms: list[Any], path: str, what: str) -> None:
     if forms.count(forms[0]) < len(forms):
         other = next(i for i, form in enumerate(forms) if form != forms[0])
@@ -39,6 +47,29 @@ def _tensor(value: Any) -> torch.Tensor:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
     return torch.as_tensor(value)
+
+
+def _numbers(values: list[Any], kinds: set[type], path: str) -> torch.Tensor:
+    try:
+        return torch.from_numpy(np.array(values, np.int64 if kinds == {int} else None))
+    except (OverflowError, TypeError):
+        fitting = [
+            -(2**63) <= value < 2**63 if isinstance(value, int) else np.asarray(value).dtype.kind in "biufc"
+            for value in values
+        ]
+        if all(fitting):
+            raise
+        raise _NoTensorForm(path, fitting.index(False)) from None
+
+
+def _stack(values: list[Any], path: str) -> torch.Tensor:
+    _require_alike([tuple(value.shape) for value in values], path, "shapes")
+    tensors = list(map(_tensor, values))
+    try:
+        return torch.stack(tensors)
+    except RuntimeError:  # torch promotes some types, but not the uint16 of a 16-bit image
+        _require_alike([tensor.dtype for tensor in tensors], path, "types")
+        raise
 
 
 def _is_array(value: Any) -> bool:
@@ -79,10 +110,9 @@ class _Collator:
         if isinstance(first, (str, bytes)):
             return values
         if all(issubclass(kind, (numbers.Number, np.bool_)) for kind in kinds):
-            return torch.from_numpy(np.array(values, np.int64 if kinds == {int} else None))
+            return _numbers(values, kinds, path)
         if all(map(_is_array, values)):
-            _require_alike([tuple(value.shape) for value in values], path, "shapes")
-            return torch.stack(list(map(_tensor, values)))
+            return _stack(values, path)
         if all(issubclass(kind, Mapping) for kind in kinds):
             _require_alike([sorted(value, key=str) for value in values], path, "fields")
             return (
@@ -161,6 +191,16 @@ def _collate(padding: pad_collate | None, items: Column, keys: Sequence[str], re
             f'samples "{keys[0]}" and "{keys[mismatch.other]}" cannot share a batch: they have {mismatch.what}'
             f"{' at sample' + mismatch.path if mismatch.path else ''}. Make them alike first (sf.image's crops, "
             "to_tuple, rename), or pass batch a collate such as sf.pad_collate() or list"
+        ) from None
+    except _NoTensorForm as number:
+        raise ShardflowError(
+            f'sample "{keys[number.index]}" cannot join a batch: the number at sample{number.path} fits no tensor, '
+            "whose integers have 64 bits. Make it a float or text first, or pass batch a collate such as list"
+        ) from None
+    except RecursionError:
+        raise ShardflowError(
+            f'the batch that starts with sample "{keys[0]}" is nested too deeply to collate; '
+            "pass batch a collate such as list"
         ) from None
 
 
