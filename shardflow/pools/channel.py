@@ -4,6 +4,7 @@ The bytes go through a memory file, and only their lengths through a socket. The
 outlive its processes, and on Linux it does not count against /dev/shm.
 """
 
+import functools
 import io
 import marshal
 import os
@@ -11,8 +12,11 @@ import pickle
 import socket
 import sys
 import tempfile
+import threading
 import types
+import weakref
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -20,9 +24,23 @@ import numpy as np
 
 _STEP_BYTES = 8  # the file starts with the worker's progress
 _OUT_OF_BAND = 1 << 14
+_DEEP_RECURSION = 4096  # pickle takes two levels for each of a value's, and JSON and msgpack decode to 1,024
+
+_recursion_limit_lock = threading.Lock()
+# Classes that travel by value, as those of `__main__` do, and that this process has in full.
+_complete_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+def _fill_class_once(fill: Callable[[type, Any], object], kind: type, state: Any) -> None:
+    """cloudpickle finds the class that a copy came from, but would then overwrite its attributes with the copy's."""
+    if kind not in _complete_classes:
+        fill(kind, state)
+        _complete_classes.add(kind)
 
 
 class _Pickler(cloudpickle.Pickler):
+    """cloudpickle, with cheap tensors, and with classes that come back as they were."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
@@ -32,13 +50,43 @@ class _Pickler(cloudpickle.Pickler):
                 return torch.from_numpy, (np.require(value.numpy(), requirements=["C", "W"]),)
             except (TypeError, RuntimeError):
                 pass
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:  # it goes by value
+            _complete_classes.add(value)
+            return *reduced[:5], functools.partial(_fill_class_once, reduced[5])
+        return reduced
 
 
 def dumps(value: Any) -> bytes:
     stream = io.BytesIO()
     _Pickler(stream, protocol=5).dump(value)
     return stream.getvalue()
+
+
+def _parts(message: Any) -> list[memoryview]:
+    """The message's large buffers, and then its pickle."""
+    stream = io.BytesIO()
+    parts = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _OUT_OF_BAND:
+            return True
+        parts.append(buffer.raw())
+        return False
+
+    _Pickler(stream, protocol=5, buffer_callback=in_band).dump(message)
+    return [*parts, stream.getbuffer()]
+
+
+def _parts_of_deep(message: Any) -> list[memoryview]:
+    """What a decoder can make in a thread must also pass between processes."""
+    with _recursion_limit_lock:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _DEEP_RECURSION))
+        try:
+            return _parts(message)
+        finally:
+            sys.setrecursionlimit(limit)
 
 
 def memory_file() -> int:
@@ -54,16 +102,10 @@ class Channel:
         connection.setblocking(True)
 
     def send(self, message: Any) -> None:
-        stream, parts = io.BytesIO(), []
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _OUT_OF_BAND:
-                return True
-            parts.append(buffer.raw())
-            return False
-
-        _Pickler(stream, protocol=5, buffer_callback=in_band).dump(message)
-        parts.append(stream.getbuffer())
+        try:
+            parts = _parts(message)
+        except (RecursionError, pickle.PicklingError):  # cloudpickle turns the first into the second
+            parts = _parts_of_deep(message)
         at = _STEP_BYTES
         for rest in parts:
             while rest:

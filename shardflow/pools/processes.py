@@ -12,6 +12,7 @@ from typing import Any
 
 from shardflow.errors import ShardflowError
 from shardflow.pools.channel import Channel, dumps, memory_file
+from shardflow.pools.pillow_settings import PillowSettings
 from shardflow.pools.threads import Handler, Task, Threads
 
 # Two a worker, so that its next task is already waiting while the trainer holds the GIL.
@@ -81,11 +82,11 @@ class _Worker:
 
 
 class Processes:
-    """`handler` is sent to each worker once."""
+    """`handler` is sent to each worker once, with Pillow's settings as they are now."""
 
     def __init__(self, count: int, handler: Handler) -> None:
         try:
-            pickled = dumps(handler)
+            pickled = dumps((handler, PillowSettings()))
         except Exception as error:
             raise ShardflowError(
                 f"a function cannot be sent to worker processes ({error}). Have it open files and connections on "

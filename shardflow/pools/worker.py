@@ -12,16 +12,14 @@ import time
 import traceback
 from typing import Any
 
-import cloudpickle
-
 from shardflow.errors import ShardflowError
-from shardflow.pools.channel import Channel
+from shardflow.pools.channel import Channel, dumps
 
 
 def _portable(error: BaseException) -> tuple[BaseException, str]:
     text = "".join(traceback.format_exception(error))
     try:
-        pickle.loads(cloudpickle.dumps(error))
+        pickle.loads(dumps(error))
     except Exception:
         error = ShardflowError("".join(traceback.format_exception_only(error)).strip())
     return error, text
@@ -51,7 +49,9 @@ def main(parent: int, descriptors: list[tuple[int, int]]) -> None:
             try:
                 message = channel.receive()
                 if handler is None:
-                    handler, result = pickle.loads(message), None
+                    handler, pillow_settings = pickle.loads(message)
+                    pillow_settings.apply()
+                    result = None
                     gc.freeze()  # or each full collection would walk through all of torch
                 else:
                     result = handler(message, channel.report)

@@ -8,9 +8,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
-import cloudpickle
-
 from shardflow.limits import whole
+from shardflow.pools.channel import dumps
 from shardflow.pools.processes import Processes
 from shardflow.pools.threads import Handler, thread_pool
 
@@ -43,7 +42,7 @@ def in_order(
         if isinstance(executor, ThreadPoolExecutor):
             submit = functools.partial(_submit, executor, lambda message: handler(message, _ignore))
         elif executor:
-            submit = functools.partial(_submit, executor, functools.partial(_call, cloudpickle.dumps(handler)))
+            submit = functools.partial(_submit, executor, functools.partial(_call, dumps(handler)))
         else:
             pool = Processes(workers, handler) if processes else thread_pool(workers, handler)
             submit = stack.enter_context(contextlib.closing(pool)).submit

@@ -1,0 +1,58 @@
+"""Worker processes give what threads give, and leave the trainer as it was."""
+
+import enum
+import io
+
+from PIL import Image, ImageFile
+
+import shardflow as sf
+from tests.support.data import numbered, picture, saved
+
+
+def in_process(pipe):
+    with sf.Loader(pipe, workers=1, mode="process") as loader:
+        yield from loader
+
+
+def test_a_class_sent_by_value_is_not_overwritten_when_it_comes_back():
+    weight = 1
+
+    class Side(enum.Enum):
+        LEFT = 0
+
+    class Batch:
+        seen = 0
+
+        def __init__(self, items):
+            self.side = Side.LEFT
+
+        def weight(self):
+            return weight
+
+    for batch in in_process(sf.from_dataset(range(80)).batch(2, collate=Batch)):
+        assert type(batch) is Batch and batch.side is Side.LEFT
+        Batch.seen += 1
+    weight = 99
+    assert (Batch.seen, Batch([]).weight()) == (40, 99)
+
+
+def test_pillows_switches_and_plugins_reach_the_workers(tmp_path, monkeypatch):
+    def open_dot(file, name):
+        return Image.new("L", (7, 1))
+
+    Image.init()
+    monkeypatch.setattr(Image, "ID", [*Image.ID, "DOT"])
+    monkeypatch.setitem(Image.OPEN, "DOT", (open_dot, lambda head: head.startswith(b"DOT")))
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    numbered(tmp_path, 1, png=lambda i: saved(picture(), "PNG")[:2000], dot=lambda i: b"DOT")
+    (sample,) = in_process(sf.shards(tmp_path).decode(dot=lambda data: Image.open(io.BytesIO(data)).size))
+    assert (sample["png"].shape, sample["dot"]) == ((3, 64, 96), (7, 1))
+
+
+def test_deep_json_passes_in_both_directions(tmp_path):
+    numbered(tmp_path, 2, json=lambda i: b'{"a":[' * 450 + b"7" + b"]}" * 450)
+    (batch,) = in_process(sf.shards(tmp_path).decode().batch(2).map(lambda batch: batch))
+    value = batch["json"][1]
+    for _ in range(450):
+        value = value["a"][0]
+    assert value == 7
