@@ -103,6 +103,18 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         return PipelineIterator(compile_recipe(self._recipe), self._layout(), self._clock)
 
+    @property
+    def _has_own_rank(self) -> bool:
+        """Whether the caller gave rank= and world_size=, so that the launcher's do not count."""
+        return self._recipe.options.world_size is not None
+
+    def _unpadded(self, layout: Layout) -> Iterator[Any]:
+        """For the writer: a pass as that rank would make it, with no sample repeated to even out the ranks."""
+        options = self._recipe.options
+        if options.uneven == "pad" and layout.world_size > 1:
+            options = replace(options, uneven="keep")
+        return PipelineIterator(compile_recipe(replace(self._recipe, options=options)), layout, self._clock)
+
     def __len__(self) -> int:
         """Items in this rank's pass. TypeError where that depends on the data."""
         return known_length(compile_recipe(self._recipe), self._layout())

@@ -21,6 +21,7 @@ from shardflow.storage.store import Storage
 from shardflow.writer.destination import SKIPPED, Destination, Journal, Part, check_part
 from shardflow.writer.encoding import rekey
 from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.function_fingerprint import add_function
 from shardflow.writer.parallel import in_order
 from shardflow.writer.preparing import Prepare
 from shardflow.writer.sink import Sink, shard_limits
@@ -76,7 +77,7 @@ def write(
     if quality is not None and (max_side is None or not 1 <= quality <= 100):
         raise ValueError("quality runs from 1 to 100, and applies only with max_side")
     skip_errors = one_of(errors, "errors", ("raise", "skip")) == "skip"
-    reader = open_source(source, format, bool(fn), Context(storage, limits, url), options)
+    reader = open_source(source, format, bool(fn), Context(storage, limits, url, check_part(part)), options)
     shuffle = reader.shuffled if shuffle is None else shuffle
     if seed and not shuffle:
         raise ValueError("seed applies only with shuffle")
@@ -91,13 +92,23 @@ def write(
 
     job = Fingerprint()
     job.add((type(reader).__name__, sorted(options.items()), sizes, shuffle, seed, max_side, quality, part and part[1]))
-    job.add_function(fn)
+    add_function(job, fn, with_values=not part)  # each part's fn may be bound to its own device or scratch folder
     reader.describe(job)
-    journal = Journal(job.hexdigest(), check_part(part), reader.classes)
+    journal = Journal(job.hexdigest(), part, reader.classes)
     destination = Destination(storage, url, journal, append, overwrite)
-    if records := destination.finished():
-        return _already_done(destination, reader, records)
+    if records := destination.finished(job.hexdigest()) or destination.finished(job.outline()):
+        written = _already_done(destination, reader, records)
+        _voice_doubt(destination.name, job, reader, records, append)
+        if append and fn:
+            log.warning(
+                "%s: nothing is appended, since these items were written with this fn before. If fn now reads other "
+                "data through a global or an object's state, name that data in the items",
+                destination.name,
+            )
+        return written
     destination.begin()
+    if job.opaque and destination.journal.shards:
+        log.warning("%s: going on, though %s", destination.name, _cannot_compare(job.opaque))
     if not destination.journal.done:
         sink = Sink(destination, *sizes)
         try:
@@ -128,11 +139,31 @@ def _already_done(destination: Destination, reader: Source, records: list[str]) 
     assert destination.before
     if reader.content():  # only its items can tell whether it is the same
         deque(reader.items(), maxlen=0)
-        if f"{destination.journal.job}:{reader.content()}" not in records:
+        if reader.content() not in (record.partition(":")[2] for record in records):
             raise ShardflowError(
                 f"{destination.name}: it holds other data that starts alike; choose another folder, or overwrite"
             )
     return _summary(destination.before.shards, 0, already_done=True)
+
+
+def _cannot_compare(kinds: set[str]) -> str:
+    return f"items that hold a {min(kinds)} cannot be compared with those written before"
+
+
+def _voice_doubt(name: str, job: Fingerprint, reader: Source, records: list[str], append: bool) -> None:
+    """Where a finished write only looks like this one, appending would either lose samples or repeat them."""
+    if opaque := job.opaque | reader.opaque():
+        doubt = _cannot_compare(opaque)
+    elif not records[0].startswith(job.hexdigest()):
+        doubt = "shardflow 0.1 recorded too little of the items or of fn to compare them"
+    else:
+        return
+    if append:
+        raise ShardflowError(
+            f"{name}: cannot tell whether this data is there already, since {doubt}. If it is, leave out append; "
+            "if not, add it with sf.ShardWriter(append=True), or write it to another folder"
+        )
+    log.warning("%s: taken as already written, though %s; overwrite=True writes it anew", name, doubt)
 
 
 def _ordered(

@@ -13,6 +13,7 @@ from shardflow.errors import NotFound, ShardflowError
 from shardflow.limits import DEFAULT_LIMITS, whole
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
+from shardflow.writer import claim
 
 Part = tuple[int, int]
 
@@ -73,6 +74,8 @@ def existing_manifest(storage: Storage, folder: str) -> Manifest | None:
 
 
 class Destination:
+    """The folder of one write, or of one part of it. It owns the journal and the claim, and stores the manifest."""
+
     def __init__(self, storage: Storage, url: str, journal: Journal, append: bool, overwrite: bool) -> None:
         if append and overwrite:
             raise ValueError("append and overwrite exclude each other")
@@ -91,14 +94,15 @@ class Destination:
         self.before = existing_manifest(storage, url) if manifest.NAME in listed and not overwrite else None
         self._prefix = f"shard-{journal.part[0]:05d}-" if journal.part else "shard-"
         self._first = 0
+        self.claim = claim.Claim(storage, url, journal.part[0] if journal.part else None)
 
-    def finished(self) -> list[str]:
-        """The manifest's records of this job: there are some if it has run to its end before."""
-        found = [job for job in (self.before.jobs if self.before else []) if job.partition(":")[0] == self.journal.job]
+    def finished(self, job: str) -> list[str]:
+        """The manifest's records of that job: there are some if it has run to its end before."""
+        found = [record for record in (self.before.jobs if self.before else []) if record.partition(":")[0] == job]
         if found and self.before:
             if gone := [e["name"] for e in self.before.shards if self._listed.get(e["name"]) != e["size"]]:
                 raise ShardflowError(f"{self.name}: {gone[0]} is missing or changed since it was written; overwrite")
-            self._forget_journal()  # a kill may have come between the manifest and this
+            self._forget_journal(job)  # a kill may have come between the manifest and this
         return found
 
     def _refuse(self, what: str) -> ShardflowError:
@@ -106,7 +110,7 @@ class Destination:
 
     def begin(self) -> None:
         """Go on from this job's journal if there is one, and otherwise make sure that the folder is ours to write."""
-        ours, resumed = self.journal.name(manifest.UNFINISHED), False
+        ours = self.journal.name(manifest.UNFINISHED)
         journals = sorted(
             (name for name in self._listed if name.startswith(manifest.UNFINISHED)), key=lambda n: n != ours
         )
@@ -119,7 +123,7 @@ class Destination:
                 raise
             if self.journal.job and found.job == self.journal.job:
                 if name == ours:
-                    self.journal, resumed = found, True
+                    self.journal = found
             elif not self._overwrite:
                 raise self._refuse("an unfinished write of other data, or with other options, is here")
         if not self._overwrite:
@@ -133,10 +137,24 @@ class Destination:
         old = [entry["name"] for entry in self.before.shards] if self.before else []
         numbers = (re.fullmatch(self._prefix + r"(\d+)\.tar", name) for name in old)
         self._first = max((int(match[1]) + 1 for match in numbers if match), default=0)
-        if not resumed:
-            self.save()
-        if not self.journal.done:
-            self._clear({*old, *(entry["name"] for entry in self.journal.shards)}, ours)
+        if self.journal.done:
+            self.claim.remove()  # a kill may have come between the journal and this
+            return
+        self._take_folder(ours)
+        self.save()
+        self._clear({*old, *(entry["name"] for entry in self.journal.shards)}, ours)
+
+    def _take_folder(self, journal: str) -> None:
+        """Only once the write is allowed, since the claim stops whoever has it. They may have finished meanwhile."""
+        self.claim.take()
+        self._listed = self.storage.list(self.url) or {}
+        if self._overwrite:
+            return
+        now = existing_manifest(self.storage, self.url) if manifest.NAME in self._listed else None
+        finished = journal in self._listed and _read_journal(self.storage, urls.join(self.url, journal)).done
+        if now != self.before or (finished and self.journal.part):
+            self.claim.release()
+            raise self.claim.lost()
 
     def _check_neighbours(self, in_progress: bool) -> None:
         known = {entry["name"] for entry in self.before.shards} if self.before else set()
@@ -157,34 +175,49 @@ class Destination:
         leftover = re.compile(rf"\.?({self._prefix}\d+\.tar|{re.escape(journal)}\.).*").fullmatch
         for name in sorted(self._listed, key=lambda name: name != manifest.NAME):
             shard = name.removesuffix(SUFFIX).removesuffix(SKIPPED)
-            data = is_tar_name(shard) or name == manifest.NAME or name.startswith(manifest.UNFINISHED)
-            if shard not in keep and name != journal and (leftover(name) or (self._overwrite and data)):
+            data = is_tar_name(shard) or name == manifest.NAME or name.startswith((manifest.UNFINISHED, claim.PREFIX))
+            if shard in keep or name in (journal, self.claim.name):
+                continue
+            if leftover(name) or (self._overwrite and data):
                 self.storage.delete(urls.join(self.url, name))
 
     def shard_name(self, number: int) -> str:
         return f"{self._prefix}{self._first + number:06d}.tar"
 
     def save(self) -> None:
-        self.storage.write(urls.join(self.url, self.journal.name(manifest.UNFINISHED)), self.journal.dumps())
+        with self.claim.held():
+            self.storage.write(urls.join(self.url, self.journal.name(manifest.UNFINISHED)), self.journal.dumps())
 
-    def _forget_journal(self) -> None:
+    def _forget_journal(self, job: str) -> None:
         if (name := self.journal.name(manifest.UNFINISHED)) in self._listed:
             url = urls.join(self.url, name)
-            if _read_journal(self.storage, url).job == self.journal.job:
+            if _read_journal(self.storage, url).job == job:
+                self.claim.remove()
                 self.storage.delete(url)
 
     def abandon(self) -> None:
         """After an error. With no shard to go on from, the folder is left free for a corrected command."""
-        if not self.journal.shards:
-            self.storage.delete(urls.join(self.url, self.journal.name(manifest.UNFINISHED)))
+        if self.claim.is_held():
+            if not self.journal.shards:
+                self.storage.delete(urls.join(self.url, self.journal.name(manifest.UNFINISHED)))
+            self.claim.remove()
 
     def finish(self) -> None:
+        listed = self.storage.list(self.url) or {}
+        self.claim.check()
+        if gone := [entry["name"] for entry in self.journal.shards if listed.get(entry["name"]) != entry["size"]]:
+            raise ShardflowError(f"{self.name}: {gone[0]} was removed or changed during the write; empty the folder")
         self.journal.done = True
         if self.journal.part:
             self.save()
-        else:
-            publish(self.storage, self.url, self.before, [self.journal])
-            self.storage.delete(urls.join(self.url, manifest.UNFINISHED))
+            self.claim.release()
+            return
+        # Parts have claims of their own, so a merge may have added to the manifest since this write began.
+        before = existing_manifest(self.storage, self.url) if manifest.NAME in listed and not self._overwrite else None
+        publish(self.storage, self.url, before, [self.journal])
+        self.claim.check()  # a writer that came just before the manifest takes our shards for leftovers
+        self.claim.remove()
+        self.storage.delete(urls.join(self.url, manifest.UNFINISHED))
 
 
 def publish(storage: Storage, folder: str, before: Manifest | None, journals: list[Journal]) -> Manifest:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -87,12 +88,19 @@ class Sink:
         progress: dict[str, Any],
     ) -> None:
         storage, journal = self._destination.storage, self._destination.journal
+        claim = self._destination.claim
         if path and entry:
-            storage.publish(path, url)
-            storage.write(url + SUFFIX, index)
+            try:
+                with claim.held():
+                    storage.publish(path, url)
+            finally:
+                pathlib.Path(path).unlink(missing_ok=True)
+            with claim.held():
+                storage.write(url + SUFFIX, index)
             journal.shards.append(entry)
         if skipped:
-            storage.write(url + SKIPPED, b"".join(skipped))
+            with claim.held():
+                storage.write(url + SKIPPED, b"".join(skipped))
         vars(journal).update(progress, skipped=journal.skipped + len(skipped))
         if entry:
             self._destination.save()

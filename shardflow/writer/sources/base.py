@@ -26,6 +26,7 @@ class Context(NamedTuple):
     storage: Storage
     limits: Limits
     dest: str
+    part: tuple[int, int] | None = None
 
 
 class Source:
@@ -46,6 +47,10 @@ class Source:
     def content(self) -> str:
         """A hash of the items given so far, for a source that `describe` cannot see through."""
         return ""
+
+    def opaque(self) -> set[str]:
+        """The types among those items whose values `content` does not cover."""
+        return set()
 
     def numbered(self) -> Iterator[Item]:
         return enumerate(self.items())

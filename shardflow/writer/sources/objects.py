@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.sources import pipelines
 from shardflow.writer.sources.base import Context, Item, Source
 
 _PROBES = 32
@@ -35,9 +36,12 @@ class Dataset(Source):
         return iter(self._dataset if self._in_memory else range(len(self._dataset)))
 
     def describe(self, fingerprint: Fingerprint) -> None:
+        if self._in_memory:
+            fingerprint.add(self._dataset)
+            return
         count = len(self._dataset)
         fingerprint.add(count)
-        for i in range(0, count, 1 if self._in_memory else max(1, count // _PROBES)):
+        for i in range(0, count, max(1, count // _PROBES)):
             fingerprint.add(self._dataset[i])
 
 
@@ -52,7 +56,8 @@ class Stream(Source):
         if getattr(source, "_endless", False):
             raise ValueError("the pipeline is endless; end it with take(n)")
         self.classes = None if classes is None else [str(name) for name in classes]
-        self._rest, self._content = iter(source), Fingerprint()
+        self._rest = pipelines.items(source, context.part)
+        self._content = Fingerprint()
         self._head = list(map(_own, itertools.islice(self._rest, 1)))
 
     def items(self) -> Iterator[Any]:
@@ -65,6 +70,9 @@ class Stream(Source):
 
     def content(self) -> str:
         return self._content.hexdigest()
+
+    def opaque(self) -> set[str]:
+        return self._content.opaque
 
     def part(self, part: int, parts: int, spread: bool) -> Iterator[Item]:
         return super().part(part, parts, spread=True)
