@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import multiprocessing
+import re
 import resource
 import statistics
 import tempfile
@@ -14,19 +15,16 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 
 import shardflow as sf
-from shardflow.runtime import chain
-from shardflow.runtime.meter import Meter
-from shardflow.runtime.runner import Runner
 from tests.support.mixing import classes_in_a_batch
-from tools.bench import turns
+from tools.bench import internals, turns
 from tools.bench.contenders import USERS_LAMBDA, pipeline
 
 MODES = ("thread", "process")
+_MIB = 1 << 20
 
 
 def _fresh(function, *arguments):
@@ -121,75 +119,93 @@ def opening():
 
 
 def planning():
-    """Seconds and bytes to load a state from another world size and plan the first window, given the table."""
+    """Seconds and bytes to load a state from another world size and plan the first window, given the table.
+
+    Only the manifest exists. So a loader plans up to its first read, and stops there with an error that names a shard.
+    """
     with tempfile.TemporaryDirectory() as folder:
         _manifest(folder, 1_000_000)
         earlier, pipe = (sf.shards(folder, rank=w - 1, world_size=w).shuffle().batch(256) for w in (4000, 4096))
-    (loader := sf.Loader(earlier)).skip(5000)
-    state = loader.state_dict()
+        with sf.Loader(earlier) as loader:
+            loader.skip(5000)
+            state = loader.state_dict()
 
-    def plan():
-        (loader := sf.Loader(pipe)).load_state_dict(state)
-        node = chain.open_chain(
-            loader._program, Runner(loader._program, loader._layout), 0, loader._cursor.position.nodes
-        )
-        while hasattr(node, "upstream"):
-            node = node.upstream
-        window = node._window(node.ranges[0][0])
-        node._piece(0, window, np.arange(window.start, window.stop))
+        def plan():
+            with sf.Loader(pipe) as loader:
+                loader.load_state_dict(state)
+                try:
+                    next(iter(loader))
+                except sf.ShardflowError as error:
+                    if re.search(r"\d{7}\.tar", str(error)):
+                        return
+                    raise
+            raise AssertionError("a batch came from shards that do not exist")
 
-    seconds = timeit.timeit(plan, "gc.enable()", number=1)
-    tracemalloc.start()
-    plan()
-    return seconds, tracemalloc.get_traced_memory()[1]
+        seconds = timeit.timeit(plan, "gc.enable()", number=1)
+        tracemalloc.start()
+        plan()
+        return seconds, tracemalloc.get_traced_memory()[1]
 
 
 def cost_of_stats(root):
     """They cannot be switched off, so this times their bookkeeping by itself, as a share of a pass over records."""
-    meter = Meter()
-
-    def one_batch():
-        """Somewhat more than the loader does for each batch: 4 stages, 3 holders, 3 waits and 8 counts."""
-        for name in "abcd":
-            started = time.perf_counter()
-            meter.add_stage(name, 256, time.perf_counter() - started)
-        for name in "abc":
-            meter.hold(name, 1)
-            meter.seconds[name] += time.perf_counter() - time.perf_counter()
-        for name in "abcdefgh":
-            meter.counts[name] += 1
-
+    try:
+        one_batch = internals.bookkeeping_for_a_batch()
+    except ImportError:
+        return None
     with sf.Loader(pipeline("records", _shards("records", root))) as loader:
         return timeit.timeit(one_batch, number=10_000) / 10_000 / _seconds_a_batch(loader)
 
 
-def measure(root, workloads):
-    """Rows of (what, figure, target)."""
-    mib = 1 << 20
-    for workload in workloads:
-        figures = "{:.1%} (its sleeps take {:+.0%})".format(*_fresh(waiting, workload, root))
-        yield f"{workload}: waiting, in a loop at 70% of the rate", figures, "under 2%"
-    for workload, mapped in [*((workload, False) for workload in workloads), ("records", True)]:
-        auto, figures = _fresh(slowdowns, workload, root, mapped)
-        yield (
-            f"{workload}{' with a map' if mapped else ''}: slowdown of a loop of tiny torch calls",
-            ", ".join(f"{mode}{' (auto)' * (mode == auto)} {figure:.2f}x" for mode, figure in zip(MODES, figures)),
-            "auto within 10% of the better",
-        )
-    for workload in workloads:
-        sizes = [_fresh(memory, workload, root, copies) / mib for copies in (1, 10)]
-        yield (
-            f"{workload}: memory above the imports, at 1x and 10x the data",
-            "{:.0f} and {:.0f} MiB".format(*sizes),
-            "under 1 GiB, and the same",
-        )
-    yield "records: cost of the statistics", f"{_fresh(cost_of_stats, root):.1%}", "under 2%"
+def _show_waiting(workload, root):
+    return "{:.1%} (its sleeps take {:+.0%})".format(*_fresh(waiting, workload, root))
+
+
+def _show_slowdowns(workload, root, mapped):
+    auto, figures = _fresh(slowdowns, workload, root, mapped)
+    return ", ".join(f"{mode}{' (auto)' * (mode == auto)} {figure:.2f}x" for mode, figure in zip(MODES, figures))
+
+
+def _show_memory(workload, root):
+    sizes = [_fresh(memory, workload, root, copies) / _MIB for copies in (1, 10)]
+    return "{:.0f} and {:.0f} MiB".format(*sizes)
+
+
+def _show_cost_of_stats(root):
+    share = _fresh(cost_of_stats, root)
+    return "not measured: tools/bench/internals.py does not fit this version" if share is None else f"{share:.1%}"
+
+
+def _show_planning():
     seconds, size = _fresh(planning)
-    yield (
-        "loading a state and planning: 1,000,000 shards, rank 4,095 of 4,096",
-        f"{seconds:.2f} s, {size / 1e6:.0f} MB",
-        "under 1 s and 200 MB",
-    )
-    yield "opening a manifest of 100,000 shards", f"{_fresh(opening):.2f} s", "under 0.5 s"
-    yield "classes in a batch of 256, from data sorted by 1,000 classes", f"{classes_in_a_batch(4 * mib):.0f}", "55"
-    yield "the same with per-sample blocks", f"{classes_in_a_batch(1):.0f}", "200"
+    return f"{seconds:.2f} s, {size / 1e6:.0f} MB"
+
+
+def _show_opening():
+    return f"{_fresh(opening):.2f} s"
+
+
+def _show_classes(block_bytes):
+    return f"{classes_in_a_batch(block_bytes):.0f}"
+
+
+def measure(root, interpreters, workloads):
+    """Rows of what, a figure for each interpreter, and the target."""
+
+    def row(what, target, show, *arguments):
+        return [what, *(interpreter.call(show, *arguments) for interpreter in interpreters), target]
+
+    for workload in workloads:
+        yield row(f"{workload}: waiting, in a loop at 70% of the rate", "under 2%", _show_waiting, workload, root)
+    for workload, mapped in [*((workload, False) for workload in workloads), ("records", True)]:
+        what = f"{workload}{' with a map' if mapped else ''}: slowdown of a loop of tiny torch calls"
+        yield row(what, "auto within 10% of the better", _show_slowdowns, workload, root, mapped)
+    for workload in workloads:
+        what = f"{workload}: memory above the imports, at 1x and 10x the data"
+        yield row(what, "under 1 GiB, and the same", _show_memory, workload, root)
+    yield row("records: cost of the statistics", "under 2%", _show_cost_of_stats, root)
+    what = "loading a state and planning: 1,000,000 shards, rank 4,095 of 4,096"
+    yield row(what, "under 1 s and 200 MB", _show_planning)
+    yield row("opening a manifest of 100,000 shards", "under 0.5 s", _show_opening)
+    yield row("classes in a batch of 256, from data sorted by 1,000 classes", "55", _show_classes, 4 * _MIB)
+    yield row("the same with per-sample blocks", "200", _show_classes, 1)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -152,3 +153,10 @@ CASES = {
     ),
     "remote": ("photos", {OURS: remote_ours, OPEN: remote_files, RANGES: remote_ranges}),
 }
+
+# Those that measure shardflow. They need only its shards, and can run on another commit.
+OWN = frozenset((OURS, *_RECORDS))
+
+
+def chosen(case, pattern):
+    return [name for name in CASES[case][1] if re.search(pattern, name)]

@@ -117,6 +117,8 @@ def build(root, workload, photos, forms=None):
     }.items():
         folder, done = root / name, root / f"{name}.done"
         if not done.exists() and (forms is None or name in forms):
+            if not make:
+                sys.exit(f"building {workload} as {name} needs --photos")
             print(f"building {workload} as {name}", file=sys.stderr)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)

@@ -46,7 +46,28 @@ def targets_table(cases):
             rows.append(
                 [case, name, peer, f"{ratio:.2f}x", f"{target:g}x" + ("" if ratio >= target else ", **missed**")]
             )
-    return table(["case", "contender", "against", "measured", "target"], rows)
+    return table(["case", "contender", "against", "measured", "target"], rows) if rows else ""
+
+
+def _compared(now, before, digits, mark):
+    """`mark` takes the ratio, and says what is wrong with it, if anything."""
+    text = f"{now / before:.2f}x ({now:,.{digits}f} against {before:,.{digits}f})"
+    return text + (f", **{word}**" if (word := mark(now / before)) else "")
+
+
+def against_table(cases, commit_cases, commit):
+    """The working tree's figures over the commit's, marked where they are more than 10% worse."""
+    rows = []
+    for case, results in commit_cases.items():
+        for name, before in results.items():
+            now = cases[case][name]
+            rate = _compared(now["rate"], before["rate"], 0, lambda ratio: ratio < 0.9 and "slower")
+            cpu = _compared(now["cpu"] * 1e6, before["cpu"] * 1e6, 1, lambda ratio: ratio > 1.1 and "slower")
+            sizes = (now["resident"] / 2**20, before["resident"] / 2**20)
+            memory = _compared(*sizes, 0, lambda ratio: ratio > 1.1 and "larger")
+            rows.append([case, name, rate, cpu, memory])
+    header = [f"working tree against {commit}", "contender", "samples/s", "CPU µs a sample", "peak resident, MiB"]
+    return table(header, rows)
 
 
 def chart(cases, path):

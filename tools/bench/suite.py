@@ -1,4 +1,4 @@
-"""Builds the workloads and runs the cases. It needs the peers' environment, which `python -m tools.bench` makes."""
+"""Builds the workloads and runs the cases, in the environment that `python -m tools.bench` has chosen."""
 
 import contextlib
 import json
@@ -11,8 +11,9 @@ from pathlib import Path
 
 from tests.support.minio import ENVIRONMENT, Minio
 from tests.support.servers import Relay
-from tools.bench import behaviour, data, report, turns
-from tools.bench.contenders import CASES
+from tools.bench import behaviour, data, packages, report, runtime, turns
+from tools.bench.contenders import CASES, OWN, chosen
+from tools.bench.interpreter import Interpreter
 
 
 @contextlib.contextmanager
@@ -27,29 +28,70 @@ def _slow_s3(root):
         yield
 
 
-def run(options):
-    os.environ.update(ENVIRONMENT, LITDATA_DISABLE_VERSION_CHECK="1")
-    root, results = options.folder, {}
-    cases = [case for case in options.cases if case in CASES and (options.photos or CASES[case][0] != "photos")]
-    workloads = [workload for workload in data.COUNTS if options.photos or workload != "photos"]
+def _build(options, contests, workloads):
     for workload in workloads:
-        data.build(root / workload, workload, options.photos, None if workload in cases else ["shards"])
+        if "behaviour" in options.cases or any(CASES[case][0] == workload for case in contests):
+            has_peers = not OWN.issuperset(contests.get(workload, ()))
+            data.build(options.folder / workload, workload, options.photos, None if has_peers else ["shards"])
     os.sync()  # or the kernel would be writing them out during the first passes
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"{cpu[1] if cpu else platform.machine()}, {data.CORES} cores, Python {platform.python_version()}\n")
-    for case in cases:
-        names = [name for name in CASES[case][1] if re.search(options.only, name)]
+
+
+def _run_contests(options, contests, tree, commit):
+    root = options.folder
+    results = {}
+    commit_results = {}
+    for case, names in contests.items():
+        entries = []
+        for name in names:
+            entries.append((name, tree))
+            if commit and name in OWN:
+                entries.append((name, commit))
         with _slow_s3(root) if case == "remote" else contextlib.nullcontext():
-            results[case] = turns.run_case(case, CASES[case][0], names, root, options.passes)
+            by_package = turns.run_case(case, CASES[case][0], entries, root, options.passes)
+        results[case] = by_package[tree.name]
+        if commit and commit.name in by_package:
+            commit_results[case] = by_package[commit.name]
         print(report.case_table(case, results[case]), flush=True)
         (root / f"{case}.json").write_text(json.dumps(results[case], indent=2))
-    if results:
-        print(report.targets_table(results), flush=True)
-    if "behaviour" in options.cases:
-        rows = []
-        for row in behaviour.measure(root, workloads):
-            print(*row[:2], sep=": ", file=sys.stderr)
-            rows.append(row)
-        print(report.table(["what", "measured", "target"], rows))
-    if results.keys() & data.COUNTS.keys():
+    if targets := report.targets_table(results):
+        print(targets, flush=True)
+    if commit_results:
+        print(report.against_table(results, commit_results, commit.name), flush=True)
+    if any(not OWN.issuperset(results.get(workload, ())) for workload in data.COUNTS):
         report.chart(results, root / "chart.png")
+
+
+def _run_alone(case, measure, versions):
+    """A case without peers, in a table with a column for each version of shardflow."""
+    rows = []
+    with contextlib.ExitStack() as stack:
+        interpreters = [stack.enter_context(contextlib.closing(Interpreter(package))) for package in versions]
+        for row in measure(interpreters):
+            print(row[0], " | ".join(row[1:-1]), sep=": ", file=sys.stderr)
+            rows.append(row)
+    print(report.table([case, *(package.name for package in versions), "target"], rows), flush=True)
+
+
+def run(options):
+    os.environ.update(ENVIRONMENT, LITDATA_DISABLE_VERSION_CHECK="1")
+    root = options.folder
+    root.mkdir(parents=True, exist_ok=True)
+    has_photos = options.photos or (root / "photos/shards.done").exists()
+    workloads = [workload for workload in data.COUNTS if has_photos or workload != "photos"]
+    contests = {
+        case: names
+        for case in options.cases
+        if case in CASES and CASES[case][0] in workloads and (names := chosen(case, options.only))
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        commit = packages.of_commit(options.against, root, Path(scratch)) if options.against else None
+        tree = packages.working_tree(Path(scratch))
+        versions = [tree, commit] if commit else [tree]
+        _build(options, contests, workloads)
+        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        print(f"{cpu[1] if cpu else platform.machine()}, {data.CORES} cores, Python {platform.python_version()}\n")
+        _run_contests(options, contests, tree, commit)
+        if "behaviour" in options.cases:
+            _run_alone("behaviour", lambda interpreters: behaviour.measure(root, interpreters, workloads), versions)
+        if "runtime" in options.cases:
+            _run_alone("runtime", lambda interpreters: runtime.measure(root, interpreters, options.passes), versions)

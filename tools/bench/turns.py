@@ -11,6 +11,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -65,12 +66,33 @@ def _contend(case, name, root, report):
         started = time.perf_counter()
 
 
+def _proc_bytes(process, file, *names):
+    with contextlib.suppress(OSError):
+        lines = Path(f"/proc/{process.pid}/{file}").read_text().splitlines()
+        return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(names))
+    return 0
+
+
 class _Contender:
-    def __init__(self, case, workload, name, root, number):
+    """One loader on one package. It owns the process, and keeps the figures of its passes."""
+
+    def __init__(self, case, workload, name, package, root, report):
+        self.name = name
+        self.package = package
+        self.passes = []
         self._folder = root / workload
-        self.name, self._report, self.passes, self.memory = name, root / f"report-{number}.json", [], 0
-        self._command = [sys.executable, "-m", __spec__.name, case, name, root, self._report]
+        self._report = report
+        self._arguments = [case, name, root, report]
         self._process = None
+        self._memory = 0
+        self._workers_memory = 0
+
+    def _look_at_memory(self):
+        family = _family(self._process)
+        sizes = _each(family, lambda process: process.memory_full_info().pss)
+        self._memory = max(self._memory, sum(sizes))
+        workers = sum(_proc_bytes(worker, "smaps_rollup", "Pss_Anon:", "Pss_Shmem:") for worker in family[1:])
+        self._workers_memory = max(self._workers_memory, workers)
 
     def take_turn(self):
         form = next((form for form in ("files", "lmdb", "litdata") if form in self.name.lower()), "shards")
@@ -78,20 +100,28 @@ class _Contender:
         if self._process:
             _each(_family(self._process)[::-1], psutil.Process.resume)
         else:
-            self._process = psutil.Popen(self._command, stdout=subprocess.DEVNULL)
+            self._process = self.package.start(__spec__.name, *self._arguments, stdout=subprocess.DEVNULL)
         while self._process.status() != psutil.STATUS_STOPPED:
             if self._process.poll() is not None:
-                sys.exit(f"{self.name} failed")
+                sys.exit(f"{self.name} failed on {self.package.name}")
             if not self.passes:  # only in the warm pass, since asking costs time
-                sizes = _each(_family(self._process), lambda process: process.memory_full_info().pss)
-                self.memory = max(self.memory, sum(sizes))
+                self._look_at_memory()
             time.sleep(0.2)
         self.passes.append(json.loads(self._report.read_text()))
+
+    def check_package(self):
+        self.package.check(_family(self._process))
 
     def summary(self):
         first, *timed = self.passes
         medians = {figure: statistics.median(each[figure] for each in timed) for figure in ("rate", "cpu")}
-        return medians | {"first": first["first"], "memory": self.memory, "rates": [each["rate"] for each in timed]}
+        return medians | {
+            "first": first["first"],
+            "memory": self._memory,
+            # For comparing packages. PSS shares out the libraries, so it favours whichever starts later.
+            "resident": _proc_bytes(self._process, "status", "VmHWM:") + self._workers_memory,
+            "rates": [each["rate"] for each in timed],
+        }
 
     def close(self):
         if self._process and self._process.poll() is None:
@@ -99,16 +129,27 @@ class _Contender:
             self._process.wait()
 
 
-def run_case(case, workload, names, root, passes):
+def run_case(case, workload, entries, root, passes):
+    """Each entry is a contender's name and a package. Gives the figures by package's name, and then by contender."""
+    from tools.bench.contenders import OWN
+
     with contextlib.ExitStack() as stack:
-        entrants = [
-            stack.enter_context(contextlib.closing(_Contender(case, workload, n, root, i))) for i, n in enumerate(names)
-        ]
+        reports = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        entrants = []
+        for number, (name, package) in enumerate(entries):
+            entrant = _Contender(case, workload, name, package, root, reports / f"{number}.json")
+            entrants.append(stack.enter_context(contextlib.closing(entrant)))
         for number in range(passes + 1):
             for entrant in entrants:
                 entrant.take_turn()
-                print(f"{case}, pass {number}: {entrant.name}: {entrant.passes[-1]['rate']:,.0f}/s", file=sys.stderr)
-        return {entrant.name: entrant.summary() for entrant in entrants}
+                if entrant.name in OWN:
+                    entrant.check_package()
+                who = f"{entrant.name} ({entrant.package.name})" if entrant.name in OWN else entrant.name
+                print(f"{case}, pass {number}: {who}: {entrant.passes[-1]['rate']:,.0f}/s", file=sys.stderr)
+        results = {}
+        for entrant in entrants:
+            results.setdefault(entrant.package.name, {})[entrant.name] = entrant.summary()
+        return results
 
 
 if __name__ == "__main__":
