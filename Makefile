@@ -12,7 +12,7 @@ test: lint minio .cache/webdataset-0.2.86
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu tests/runtime/test_device.py
+	$(BIN)/pytest -m gpu tests/execute/test_device.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,12 +8,12 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     import shardflow.compat as compat
     import shardflow.image as image
+    from shardflow.constructors import from_dataset, mix, shards
     from shardflow.errors import ShardflowError
     from shardflow.limits import Limits
     from shardflow.loader import Loader
     from shardflow.pipeline import Pipeline
     from shardflow.samples import Samples
-    from shardflow.sources import from_dataset, mix, shards
     from shardflow.stages.collate import pad_collate
     from shardflow.writer.convert import write
     from shardflow.writer.shard_writer import ShardWriter
@@ -42,10 +42,10 @@ _HOMES = {
     "Samples": "samples",
     "ShardWriter": "writer.shard_writer",
     "ShardflowError": "errors",
-    "from_dataset": "sources",
-    "mix": "sources",
+    "from_dataset": "constructors",
+    "mix": "constructors",
     "pad_collate": "stages.collate",
-    "shards": "sources",
+    "shards": "constructors",
     "write": "writer.convert",
 }
 

@@ -28,7 +28,7 @@ def format_size(size: float) -> str:
     return f"{size:.4g} TiB"
 
 
-def whole(value: Any, name: str, least: int = 1) -> int:
+def check_int(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < least:

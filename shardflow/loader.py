@@ -1,42 +1,36 @@
 """The Loader: passes over a pipeline, run ahead of the training loop."""
 
 import functools
-import math
+import logging
+import sys
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from shardflow.compiler import compile_recipe
 from shardflow.errors import Failure, ShardflowError
+from shardflow.execute.device import map_tensors, resolve
+from shardflow.execute.settings import MEMORY, Settings
+from shardflow.execute.stats import Stats
+from shardflow.graph.recipe import group_layout
+from shardflow.graph.states import decode, encode
 from shardflow.image import Normalize
-from shardflow.limits import one_of, parse_size, whole
+from shardflow.limits import check_int, one_of, parse_size
+from shardflow.passes import saving
+from shardflow.passes.agreement import Agreement, gather
+from shardflow.passes.caller import Asked, asked_by
+from shardflow.passes.cursor import Cursor
+from shardflow.passes.end_policy import WAYS_OUT, AgreedEnd, EndPolicy, needs_agreement
+from shardflow.passes.position import Position
+from shardflow.passes.restoring import restore
+from shardflow.passes.running import run_pass
 from shardflow.pipeline import Pipeline, known_length
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
-from shardflow.runtime import agreement, chain, state
-from shardflow.runtime.cursor import Cursor, Settings
-from shardflow.runtime.device import map_tensors, resolve
-from shardflow.runtime.ending import AgreedEnding, Ending, require_store
-from shardflow.runtime.lane import mix_progress
-from shardflow.runtime.meter import Stats
-from shardflow.runtime.program import compile_recipe
-from shardflow.runtime.runner import MEMORY
-from shardflow.runtime.state import Position
 
-
-@dataclass
-class _Pass:
-    start: Position
-    handed: int = 0
-    finished: bool = False
-    left: bool = False  # its iterator was dropped before StopIteration
-
-    @property
-    def peeked(self) -> bool:
-        """A finished pass of one batch looks like a peek only if it was fresh and was dropped at once."""
-        return self.handed <= 1 and (not self.finished or (self.left and not self.start.step))
+log = logging.getLogger("shardflow")
 
 
 class Loader:
@@ -80,33 +74,39 @@ class Loader:
             )
         if not isinstance(normalize, Normalize | None):
             raise TypeError(f"normalize takes an sf.image.Normalize, not {normalize!r}")
-        count = cores_per_rank() if workers == "auto" else whole(workers, "workers", 0)
+        count = cores_per_rank() if workers == "auto" else check_int(workers, "workers", 0)
         if not rank_timeout > 0 or not (timeout is None or timeout > 0):
             raise ValueError("a timeout must be a positive number of seconds")
         if timeout and not count:
             raise ValueError("timeout needs workers, since with workers=0 nothing could interrupt a stuck stage")
-        self._steps = None if steps_per_epoch is None else whole(steps_per_epoch, "steps_per_epoch")
-        self._pipe, self._normalize, self._rank_timeout = pipe, normalize, rank_timeout
-        self._program = compile_recipe(pipe._recipe, repeat=bool(self._steps))
+        if pipe._epochs.chosen:
+            log.warning(
+                "pipe.set_epoch(%d) does not reach a Loader, which starts at epoch 0 and counts its own; "
+                "keep one Loader for all epochs, or call loader.set_epoch",
+                pipe._epochs.chosen,
+            )
+        self._pipe = pipe
+        self._normalize = normalize
+        self._rank_timeout = rank_timeout
+        self._steps = None if steps_per_epoch is None else check_int(steps_per_epoch, "steps_per_epoch")
+        self._program = compile_recipe(pipe._recipe, endless=bool(self._steps))
         self._settings = Settings(
-            count,
-            one_of(mode, "mode", ("auto", "thread", "process")),
-            resolve(device),
-            parse_size(memory, "memory"),
-            None if prefetch == "auto" else whole(prefetch, "prefetch"),
-            None if io_threads == "auto" else whole(io_threads, "io_threads"),
-            timeout,
+            workers=count,
+            mode=one_of(mode, "mode", ("auto", "thread", "process")),
+            device=resolve(device),
+            memory=parse_size(memory, "memory"),
+            prefetch=None if prefetch == "auto" else check_int(prefetch, "prefetch"),
+            io_threads=None if io_threads == "auto" else check_int(io_threads, "io_threads"),
+            timeout=timeout,
+            snapshots=not self._program.counted[-1],
+            reads_next_epoch=count > 0 or self._program.endless[-1],
         )
-        self._open_cursor(Position())
-        self._pass: _Pass | None = None  # the latest, until the position has been set for the next
         self._layout: Layout | None = None
-        self._ran = False
-        self._loaded: list[state.Saved] | None = None  # until the first batch, since the layout may yet change
-        self._empty_pass = False
+        self._saved: list[saving.Saved] = []  # the last that were loaded, since the layout may yet change
+        self._open_cursor(Position(self._program.endless[-1]))
 
     def _open_cursor(self, position: Position) -> None:
-        self._cursor = Cursor(self._program, self._settings)
-        self._cursor.move(position)
+        self._cursor = Cursor(self._program, self._settings, position)
         weakref.finalize(self, self._cursor.close)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class Loader:
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
-        self._program = compile_recipe(self._pipe._recipe, repeat=bool(self._steps))
+        self._program = compile_recipe(self._pipe._recipe, endless=bool(self._steps))
         self._open_cursor(attributes["_cursor"])
 
     def __repr__(self) -> str:
@@ -136,157 +136,102 @@ class Loader:
 
     def close(self) -> None:
         """End all threads and processes. The position is kept, and iterating starts them again."""
-        if self._pass and not self._pass.finished:
-            self._pass.left = True
+        self._cursor.move(self._cursor.position.closed())
         self._cursor.close()
 
     def _look_up_layout(self) -> Layout:
-        layout, old = self._program.options.layout(), self._layout
-        if layout != old:
-            if old and self._ran:
+        layout = self._program.options.layout()
+        old = self._layout
+        if old and layout != old:
+            position = self._cursor.position.settled()
+            if position.started:
                 raise ShardflowError(
                     f"this loader has been running as rank {old.rank} of {old.world_size}, and now finds itself rank "
                     f"{layout.rank} of {layout.world_size}; to go on, load its state into a new Loader"
                 )
-            self._settle()
-            self._cursor.move(
-                state.position_for(self._loaded, self._program, layout) if self._loaded else self._cursor.position
-            )
-            self._layout = layout
+            if position.loaded:
+                position = restore(self._saved, self._program, layout).at_epoch(position.visible_epoch, None)
+            self._cursor.close()
+            self._cursor.move(position)
+        self._layout = layout
         return layout
-
-    def _after(self, position: Position) -> Position:
-        if self._program.endless[-1]:
-            return replace(position, epoch=position.epoch + 1, step=0)
-        return Position(position.epoch + 1, origin=position.epoch + 1)
-
-    def _settle(self) -> None:
-        """Move to where the next pass starts: back after a peek, and on to the next epoch after a `break`."""
-        latest, self._pass = self._pass, None
-        if latest and latest.peeked:
-            self._cursor.move(latest.start)
-        elif latest and not latest.finished:
-            self._cursor.move(self._after(self._cursor.position), keep_feed=self._program.endless[-1])
 
     @property
     def epoch(self) -> int:
         """The epoch that is running, or else the one that the next `iter()` runs."""
-        latest = self._pass
-        if latest and latest.left:
-            return latest.start.epoch + (not latest.peeked)
-        return self._cursor.position.epoch - self._empty_pass
+        return self._cursor.position.visible_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. Never needed, and no harm after `load_state_dict` if it is the saved one."""
-        epoch = whole(epoch, "epoch", 0)
-        self._settle()
-        position = self._cursor.position
-        # The state was saved after that epoch's last batch, so nothing is left of it.
-        self._empty_pass = bool(self._loaded) and position.follows and epoch == position.epoch - 1
-        if epoch == position.epoch or self._empty_pass:
-            return
-        self._loaded = None
-        if self._steps and self._program.counted[-1]:
-            self._cursor.move(Position(epoch, skip=epoch * self._steps))
-        else:
-            self._cursor.move(Position(epoch, origin=epoch))
+        epoch = check_int(epoch, "epoch", 0)
+        position = self._cursor.position.settled()
+        if position.loaded and not position.continues_with(epoch):
+            log.warning(
+                "set_epoch(%d) starts that epoch afresh, and gives up the loaded state at step %d of epoch %d; "
+                "to go on from the state, count epochs from loader.epoch",
+                epoch,
+                position.step,
+                position.epoch,
+            )
+        self._cursor.move(position.at_epoch(epoch, self._steps if self._program.counted[-1] else None))
 
     def skip(self, batches: int) -> None:
         """Move on by this many batches without reading them, into later epochs if need be. The count must be fixed."""
-        batches = whole(batches, "batches", 0)
+        batches = check_int(batches, "batches", 0)
         if not self._program.counted[-1]:
             raise TypeError(
                 "this pipeline's length depends on the data, so it cannot skip; resume with load_state_dict"
             )
         layout = self._look_up_layout()
-        self._settle()
-        position = self._cursor.position
-        left = self._steps - position.step if self._steps else state.left(position, self._program, layout)
-        step, epoch = position.step + batches, position.epoch
-        if batches >= left:
-            epochs, step = divmod(batches - int(left), max(1, len(self)))
-            epoch += 1 + epochs
-        if epoch == position.epoch or self._steps:
-            self._cursor.move(replace(position, epoch=epoch, step=step, skip=position.skip + batches, follows=False))
+        position = self._cursor.position.settled()
+        if self._steps:
+            left: int | float = max(0, self._steps - position.step)
         else:
-            self._cursor.move(Position(epoch, step, epoch, skip=step))
-        self._ran, self._loaded, self._empty_pass = True, None, False
+            left = saving.open_at(position.point, self._program, layout).left() or 0
+        self._cursor.move(position.skipped(batches, left, len(self) if batches >= left else 0))
 
     def __iter__(self) -> Iterator[Any]:
         """Nothing starts, and the epoch does not move, until the first batch is asked for."""
         layout = self._look_up_layout()
-        agreed = (
-            layout.world_size > 1
-            and self._program.options.uneven != "keep"
-            and chain.length(self._program, layout) is None
-        )
-        if agreed:
-            require_store()
-        if self._pass and self._pass.finished and not self._pass.left:
-            self._pass = None  # its iterator is still held, as Lightning holds it, so it was no peek
+        agreed = needs_agreement(self._program, layout)
+        if agreed and not group_layout():
+            raise ShardflowError(
+                "this pipeline's length depends on the data, so the ranks must agree on where a pass ends. "
+                f"Call torch.distributed.init_process_group first, or {WAYS_OUT}"
+            )
+        self._cursor.move(self._cursor.position.iterated())
         return self._run(layout, agreed)
+
+    def _run(self, layout: Layout, agreed: bool) -> Generator[Any, None, None]:
+        cursor = self._cursor
+        asked = asked_by(sys._getframe().f_back)
+        spent = cursor.position.settled().spent
+        cursor.move(cursor.position.begun(asked))
+        if spent:
+            return
+        if self._steps:
+            cursor.reset_error_counts()
+        policy = self._agreed_end(layout, asked) if agreed else EndPolicy(self._program, cursor, layout)
+        yield from run_pass(cursor, policy, self._steps, self._normalized if self._normalize else None)
+
+    def _normalized(self, item: Any) -> Any:
+        assert self._normalize
+        batch = item[0] if self._program.options.uneven == "mask" else item
+        return map_tensors(self._normalize._for_item(batch, self._program.collated), item)
 
     def _topic(self) -> str:
         return xxh3_64_hexdigest(repr(self._program.signature()).encode())
 
-    def _run(self, layout: Layout, agreed: bool) -> Generator[Any, None, None]:
-        cursor, program = self._cursor, self._program
-        self._settle()
-        if self._empty_pass:
-            self._empty_pass, self._loaded = False, None
-            return
-        this = self._pass = _Pass(cursor.position)
-        ending = (
-            AgreedEnding(program, cursor, layout, self._topic(), self._rank_timeout)
-            if agreed
-            else Ending(program, cursor, layout)
-        )
-        most = self._steps - this.start.step if self._steps else math.inf
-        finish = self._normalize and functools.partial(map_tensors, self._normalize)
-        cursor.meter.start()
-        try:
-            while not this.finished:
-                if self._pass is not this or this.left:
-                    raise RuntimeError("this pass is over: the loader has since been closed, moved, or iterated again")
-                if this.handed >= most or not ending.more(this.handed):
-                    self._finish(this, ending)
-                    break
-                *item, last = cursor.take(finish)
-                this.handed += 1
-                cursor.meter.batches += 1
-                if this.handed == 2:
-                    self._ran, self._loaded = True, None
-                if (last and not agreed) or this.handed == most:  # now, since some trainers never ask for more
-                    self._finish(this, ending)
-                yield item.pop()  # kept here, it would live on while the loop waits for the next
-        except BaseException as error:
-            if self._pass is this and not this.left:
-                self._leave(this, ending, error)
-            raise
-
-    def _finish(self, this: _Pass, ending: Ending) -> None:
-        cursor, this.finished = self._cursor, True
-        self._ran, self._loaded = True, None
-        runs_ahead = self._settings.workers > 0 or self._program.endless[-1]
-        cursor.move(replace(self._after(cursor.position), follows=True), keep_feed=ending.feed_follows and runs_ahead)
-        cursor.meter.stop()
-
-    def _leave(self, this: _Pass, ending: Ending, error: BaseException) -> None:
-        if isinstance(error, GeneratorExit):
-            this.left = True
-            if not this.peeked and this.finished:
-                return
-        else:
-            self._pass = None  # the next pass goes on from here, so that trying again loses nothing
-            if not isinstance(error, agreement.RankError):
-                ending.fail()
-        self._cursor.meter.stop()
-        self._cursor.close()
+    def _agreed_end(self, layout: Layout, asked: Asked) -> AgreedEnd:
+        user = weakref.ref(self)
+        agree = functools.partial(Agreement, self._topic(), layout, self._rank_timeout, user, self.epoch)
+        return AgreedEnd(self._program, self._cursor, layout, asked, agree)
 
     def state_dict(self) -> dict[str, str]:
         """The position after the batches handed out so far. Small, plain strings, and made without communication."""
-        layout = self._layout if self._ran and self._layout else self._look_up_layout()
-        return state.dump(self._cursor.position, self._program, layout, bool(self._steps))
+        started = self._cursor.position.settled().started
+        layout = self._layout if started and self._layout else self._look_up_layout()
+        return saving.dump(self._cursor.position, self._program, layout, bool(self._steps))
 
     def gather_states(self) -> list[dict[str, str]]:
         """Every rank's state, for `load_state_dict` on any rank at any world size. Call it on all ranks."""
@@ -294,22 +239,26 @@ class Loader:
         assert self._layout
         if self._layout.world_size == 1:
             return [own]
-        return [
-            state.unpack(text)
-            for text in agreement.gather(self._topic(), self._layout, state.pack(own), self._rank_timeout)
-        ]
+        texts = gather(self._topic(), self._layout, encode(own), self._rank_timeout)
+        return saving.name_ranks_if_apart(list(map(decode, texts)))
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on at the next batch. Takes one rank's state or a list of all, and refuses what does not fit."""
-        loaded, layout = state.parse(state_dict, self._program, bool(self._steps)), self._program.options.layout()
-        self._cursor.move(state.position_for(loaded, self._program, layout))
-        self._pass, self._layout, self._loaded, self._ran, self._empty_pass = None, layout, loaded, False, False
+        saved = saving.parse(state_dict, self._program, bool(self._steps))
+        layout = self._program.options.layout()
+        position = restore(saved, self._program, layout)
+        if layout != self._layout:
+            self._cursor.close()
+        self._cursor.move(position)
+        self._saved = saved
+        self._layout = layout
 
     def stats(self) -> Stats:
         """Where the time went, since the loader was made. Prints as a table; `dict()` of it is flat."""
-        return Stats(
-            self._cursor.meter.snapshot() | mix_progress(self._program, self._cursor.position.nodes, self._layout)
-        )
+        nodes = self._cursor.position.point.nodes
+        state = nodes.source_state() if nodes else None
+        own = self._program.source.stats(self._program, state, self._layout or Layout(0, 1), self._cursor.counts)
+        return Stats(self._cursor.meter.values() | own)
 
     @property
     def failures(self) -> list[Failure]:

@@ -8,30 +8,24 @@ from typing import Any
 
 import torch.utils.data
 
-from shardflow.limits import one_of, whole
+from shardflow.compiler import compile_recipe
+from shardflow.execute import chain
+from shardflow.graph.program import Program
+from shardflow.graph.recipe import POLICIES, Grouped, Operation, Recipe, Shuffle, group_layout
+from shardflow.graph.segment import name_of
+from shardflow.limits import check_int, one_of
+from shardflow.passes.iterator import PipelineIterator
+from shardflow.passes.shared_epoch import SharedEpoch
 from shardflow.plan.split import Layout
-from shardflow.runtime import chain
-from shardflow.runtime.clock import Clock
-from shardflow.runtime.iterator import PipelineIterator
-from shardflow.runtime.program import Program, compile_recipe
-from shardflow.runtime.recipe import (
-    POLICIES,
-    Grouped,
-    Operation,
-    Recipe,
-    Shards,
-    Shuffle,
-    group_layout,
-)
 from shardflow.stages.batch import Batch
 from shardflow.stages.bucket import Bucket
 from shardflow.stages.collate import Collate, Unbatch
 from shardflow.stages.decode import Decode
 from shardflow.stages.fields import KeyRange, Rename, ToTuple
-from shardflow.stages.flow import Repeat, Take
 from shardflow.stages.functions import Expand, Filter, Map, MapDict
 from shardflow.stages.pack import Pack
-from shardflow.stages.segment import name_of
+from shardflow.stages.repeat import Repeat
+from shardflow.stages.take import Take
 
 _FROM_WEBDATASET = {
     "batched": "batch(n); partial=False is drop_last=True",
@@ -59,7 +53,8 @@ def known_length(program: Program, layout: Layout) -> int:
     length = chain.length(program, layout)
     if length is None or length == math.inf:
         why = "this pipeline is endless" if length else "this pipeline's length depends on the data"
-        why += " (its shards have no index)" if program.streamed and not length else ""
+        if not length and program.source.size is None and not program.children:
+            why += " (its shards have no index)"
         raise TypeError(f"{why}; sf.Loader(pipe, steps_per_epoch=N) gives it a length")
     return int(length)
 
@@ -82,8 +77,10 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     Wherever a field is named, "jpg;png" means the first one present.
     """
 
-    def __init__(self, recipe: Recipe, text: str) -> None:
-        self._recipe, self._text, self._clock = recipe, text, Clock()
+    def __init__(self, recipe: Recipe, text: str, epochs: SharedEpoch | None = None) -> None:
+        self._recipe = recipe
+        self._text = text
+        self._epochs = epochs or SharedEpoch()
         self._trainer: Layout | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,7 +98,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         return self._recipe.options.layout(self._trainer if torch.utils.data.get_worker_info() else None)
 
     def __iter__(self) -> Iterator[Any]:
-        return PipelineIterator(compile_recipe(self._recipe), self._layout(), self._clock)
+        return PipelineIterator(compile_recipe(self._recipe), self._layout(), self._epochs)
 
     @property
     def _has_own_rank(self) -> bool:
@@ -113,7 +110,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         options = self._recipe.options
         if options.uneven == "pad" and layout.world_size > 1:
             options = replace(options, uneven="keep")
-        return PipelineIterator(compile_recipe(replace(self._recipe, options=options)), layout, self._clock)
+        return PipelineIterator(compile_recipe(replace(self._recipe, options=options)), layout, self._epochs)
 
     def __len__(self) -> int:
         """Items in this rank's pass. TypeError where that depends on the data."""
@@ -129,18 +126,22 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     @property
     def classes(self) -> list[str] | None:
         """The class names in the manifest, if it has any."""
-        source = self._recipe.source
-        return source.shards.table.classes if isinstance(source, Shards) else None
+        return self._recipe.source.classes
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the next pass's epoch, when iterating directly or under torch's DataLoader. A Loader counts its own."""
-        self._clock.set(whole(epoch, "epoch", 0))
+        """Set the next pass's epoch, when iterating directly or under torch's DataLoader. A Loader counts its own.
+
+        It also holds for the pipelines that are built from this one afterwards.
+        """
+        self._epochs.set(check_int(epoch, "epoch", 0))
 
     def _then(self, operation: Operation, text: str | None = None) -> "Pipeline":
         return self._with((*self._recipe.operations, operation), text or repr(operation))
 
     def _with(self, operations: tuple[Operation, ...], text: str) -> "Pipeline":
-        return Pipeline(replace(self._recipe, operations=operations), f"{self._text}.{text}")
+        return Pipeline(
+            replace(self._recipe, operations=operations), f"{self._text}.{text}", self._epochs.derived(text)
+        )
 
     def shuffle(self, n: int | None = None) -> "Pipeline":
         """Shuffle anew each epoch. The first shuffle reorders the reads themselves, wherever it stands.
@@ -148,7 +149,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         `n` widens the window of mixed samples to at least n. After a stage that makes new items, such as `flat_map`,
         it is the size of a buffer.
         """
-        return self._then(Shuffle(n if n is None else whole(n, "shuffle's size")), f"shuffle({n or ''})")
+        return self._then(Shuffle(n if n is None else check_int(n, "shuffle's size")), f"shuffle({n or ''})")
 
     def decode(
         self,
@@ -207,8 +208,13 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
 
     def batch(self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None) -> "Pipeline":
         """Collate n items at a time, as torch does, except that tuples stay tuples and decoded JSON stays a list."""
-        step = Batch(whole(n, "the batch size"), one_of(drop_last, "drop_last", (False, True)))
-        text = f"batch({n}{', drop_last=True' * drop_last}{f', collate={name_of(collate)}' if collate else ''})"
+        step = Batch(check_int(n, "the batch size"), one_of(drop_last, "drop_last", (False, True)))
+        arguments = [str(n)]
+        if drop_last:
+            arguments.append("drop_last=True")
+        if collate:
+            arguments.append(f"collate={name_of(collate)}")
+        text = f"batch({', '.join(arguments)})"
         return self._then(Grouped(step, Collate(collate and _function(collate, "collate"))), text)
 
     def unbatch(self) -> "Pipeline":
@@ -217,11 +223,11 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
 
     def take(self, n: int) -> "Pipeline":
         """The first n items of each rank's pass."""
-        return self._then(Take(whole(n, "take's count")), f"take({n})")
+        return self._then(Take(check_int(n, "take's count")), f"take({n})")
 
     def repeat(self, times: int | None = None) -> "Pipeline":
         """Run through that many epochs in one pass, or for ever."""
-        return self._then(Repeat(times if times is None else whole(times, "times")), f"repeat({times or ''})")
+        return self._then(Repeat(times if times is None else check_int(times, "times")), f"repeat({times or ''})")
 
     def split(self, *shares: float, salt: str = "") -> tuple["Pipeline", ...]:
         """Divide samples by a hash of their key: `train, val = pipe.split(0.99, 0.01)`.
@@ -232,7 +238,9 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         if len(shares) < 2 or min(shares) <= 0 or not math.isclose(sum(shares), 1):
             raise ValueError(f"split takes two or more positive shares that add up to 1, not {shares}")
         edges = [0.0, *itertools.accumulate(shares[:-1]), 1.0]
-        return tuple(self._then(KeyRange(low, high, salt)) for low, high in itertools.pairwise(edges))
+        parts = tuple(self._then(KeyRange(low, high, salt)) for low, high in itertools.pairwise(edges))
+        compile_recipe(parts[0]._recipe)  # refuses now what it cannot split
+        return parts
 
     def pack(
         self,
@@ -253,14 +261,14 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         fit = one_of(overflow, "overflow", ("split", "fit")) == "fit"
         if buffer is not None and not fit:
             raise ValueError('buffer applies only with overflow="fit"')
-        eos = eos if eos is None else whole(eos, "eos", -(2**63))
+        eos = eos if eos is None else check_int(eos, "eos", -(2**63))
         step = Pack(
-            whole(length, "length"),
+            check_int(length, "length"),
             field,
             eos,
             fit,
-            whole(256 if buffer is None else buffer, "buffer"),
-            whole(pad, "pad", -(2**63)),
+            check_int(256 if buffer is None else buffer, "buffer"),
+            check_int(pad, "pad", -(2**63)),
         )
         return self._then(step, step.signature())
 
@@ -288,8 +296,8 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
             functions[0],
             functions[1],
             budget,
-            size if size is None else whole(size, "size"),
-            whole(buffer, "buffer"),
+            size if size is None else check_int(size, "size"),
+            check_int(buffer, "buffer"),
             drop_last,
         )
         return self._then(Grouped(step, Collate(functions[2])), f"bucket({name_of(cost or key)})")

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
+from shardflow.batches import columns
 from shardflow.catalog.dataset import IndexOption, ShardSet
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.patterns import Source
 from shardflow.errors import SampleError
+from shardflow.graph.segment import Context
 from shardflow.limits import DEFAULT_LIMITS, Limits
-from shardflow.stages import columns
 from shardflow.stages.decode import Decode
-from shardflow.stages.segment import Context
 from shardflow.storage import urls
 from shardflow.storage.store import RETRY_DEADLINE
 

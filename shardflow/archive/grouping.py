@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container, Iterable, Iterator
 
-from shardflow.archive.tar import Member
+from shardflow.archive.tar import ANNOUNCED, Member
 from shardflow.errors import Failure, ShardError
 from shardflow.limits import DEFAULT_LIMITS, Limits, refusal
 
@@ -65,7 +65,12 @@ def _runs(members: Iterable[Member], shard: str, limits: Limits) -> Iterator[Sam
                 continue
             key, field = parts
         if special:
-            raise refuse_special(shard, member)
+            if special != ANNOUNCED:
+                raise refuse_special(shard, member)
+            if sample is not None and key != sample.key:
+                yield sample
+                sample = None
+            continue
         field = field.lower()
         if sample is None or key != sample.key:
             if sample is not None:

@@ -165,6 +165,11 @@ class Index:
             ends = np.where(counts > 0, np.append(0, highs)[np.cumsum(counts)], starts)
         return Extents(starts, ends, self._checksums[first:stop], counts, self.field_ids[members], lows, highs)
 
+    def offsets(self, samples: np.ndarray) -> np.ndarray:
+        """Where these samples start. The one after the last starts at the shard's end."""
+        starts = self._starts[np.minimum(samples, len(self) - 1)].astype(np.int64)
+        return np.where(samples < len(self), starts, self.size)
+
     def keys(self, first: int, stop: int) -> Deferred:
         text = self._keys[self._key_marks[first // _MARK] : self._key_marks[-(-stop // _MARK)]]
         return Deferred(functools.partial(_split_keys, text, first % _MARK, stop - first), stop - first)

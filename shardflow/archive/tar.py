@@ -14,6 +14,7 @@ from shardflow.limits import Limits, MiB, refusal
 Member = tuple[str, int, int, bytes, str | None]
 
 SPARSE = "a sparse file"
+ANNOUNCED = "still to be read"
 
 _READ = MiB
 _ZEROS = bytes(512)
@@ -81,8 +82,23 @@ def _fill(stream: Readable, held: bytes, count: int, padding: int = 0) -> bytes:
     return b"".join(parts)
 
 
-def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Iterator[Member]:
-    """The files of a TAR whose `stream` stands at byte `offset`, the start of a member."""
+def _path(header: bytes, overrides: dict[bytes, bytes]) -> bytes:
+    path = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        path = header[345:500].partition(b"\0")[0] + b"/" + path
+    return overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or path
+
+
+def _name(path: bytes) -> str:
+    return path.rstrip(b"/").decode("utf-8", "surrogateescape")
+
+
+def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0, announce: bool = False) -> Iterator[Member]:
+    """The files of a TAR whose `stream` stands at byte `offset`, the start of a member.
+
+    With `announce`, a large file is given once without its data before that is read, so that whoever waits for the
+    end of a sample need not hold the next one's bytes too.
+    """
 
     def error(position: int, cause: str) -> ShardError:
         return ShardError(f"{shard}: at byte {position:,}: {cause}")
@@ -131,6 +147,9 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Itera
 
         length = 512 + (size + 511 & ~511)
         if len(buffer) - at < length:
+            data = b""
+            if announce and size >= _READ and kind in _REGULAR:
+                yield _name(_path(header, overrides)), start, base + at + 512, data, ANNOUNCED
             buffer, base, at = _fill(stream, buffer[at:], length, -size % 512), base + at, 0
             if len(buffer) < 512 + size:
                 name = header[:100].partition(b"\0")[0].decode(errors="replace")
@@ -138,6 +157,8 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Itera
             buffer = buffer.ljust(length, b"\0")  # a member cut in its padding is whole; the next header fails
         data = buffer[at + 512 : at + 512 + size]
         at += length
+        if size >= _READ:  # or the file would be held twice until the next read
+            buffer, base, at = buffer[at:], base + at, 0
 
         if kind in _EXTENDED:
             if kind == _LONG_NAME:
@@ -155,18 +176,15 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0) -> Itera
                 start = base + at
             continue
 
-        path = header[:100].partition(b"\0")[0]
-        if header[345] and header[257:263] == b"ustar\0":
-            path = header[345:500].partition(b"\0")[0] + b"/" + path
+        path = _path(header, overrides)
         special = None if kind in _REGULAR else _SPECIAL.get(kind, "a special file")
         if overrides:
-            path = overrides.get(b"GNU.sparse.name") or overrides.get(b"path") or path
             if any(key.startswith(b"GNU.sparse.") for key in overrides):
                 special = SPARSE
             overrides = {}
         # Old archivers mark a folder only by a final slash. With data, it is a file all the same.
         if kind not in _NOT_FILES and (data or not path.endswith(b"/")):
-            yield path.rstrip(b"/").decode("utf-8", "surrogateescape"), start, base + at - length + 512, data, special
+            yield _name(path), start, base + at - length + 512, data, special
         start = base + at
 
 

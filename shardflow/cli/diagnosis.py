@@ -9,18 +9,18 @@ import sys
 import time
 from typing import Any
 
+from shardflow.constructors import shards
 from shardflow.errors import ShardflowError, printable
+from shardflow.execute.tasks import TRIVIAL_SECONDS
 from shardflow.fields import base
+from shardflow.graph.segment import Segment
 from shardflow.image import RandomResizedCrop
 from shardflow.limits import format_size
 from shardflow.loader import Loader
 from shardflow.pipeline import Pipeline
 from shardflow.pools.cores import cores_per_rank
-from shardflow.runtime.pooled import TRIVIAL_SECONDS
-from shardflow.sources import shards
 from shardflow.stages.collate import Unalike
 from shardflow.stages.decode import Decode
-from shardflow.stages.segment import Segment
 
 
 def names_python(source: str) -> bool:

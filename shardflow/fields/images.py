@@ -15,7 +15,7 @@ from shardflow import native
 from shardflow.fields import pillow
 from shardflow.fields.base import Decoder, Seeds, cause
 from shardflow.fields.pillow import Box
-from shardflow.limits import DEFAULT_LIMITS, Limits, one_of, whole
+from shardflow.limits import DEFAULT_LIMITS, Limits, check_int, one_of
 
 
 @functools.cache
@@ -62,7 +62,7 @@ class Decode(_ImageDecoder):
     def one(self, data: bytes, seed: int, limits: Limits) -> np.ndarray:
         size = self._native_size(data, limits) if self.mode == "RGB" else None
         if not size:
-            return pillow.whole(data, self.mode, self.exif, limits)
+            return pillow.check_int(data, self.mode, self.exif, limits)
         out = np.empty((3, size[1], size[0]), np.uint8)
         if error := native.extension.decode(((data, (0, 0, *size), False, *size, out.ctypes.data),))[0]:
             raise ValueError(f"the JPEG is damaged: {error}")
@@ -72,7 +72,7 @@ class Decode(_ImageDecoder):
 class _Crop(_ImageDecoder):
     def __init__(self, size: int | Sequence[int], exif: bool) -> None:
         height, width = size if isinstance(size, Sequence) else (size, size)
-        self.size, self.exif = (whole(height, "size"), whole(width, "size")), exif
+        self.size, self.exif = (check_int(height, "size"), check_int(width, "size")), exif
         if not native.extension:
             _tell_of_slow_path()
 
@@ -156,7 +156,7 @@ class CenterCrop(_Crop):
 
     def __init__(self, size: int | Sequence[int], resize: int | None = None, *, exif: bool = False) -> None:
         super().__init__(size, exif)
-        self.resize = None if resize is None else whole(resize, "resize", max(self.size))
+        self.resize = None if resize is None else check_int(resize, "resize", max(self.size))
 
     def _choose(self, width: int, height: int, seed: int) -> tuple[Box, bool]:
         h, w = self.size

@@ -23,6 +23,8 @@ _SPANS_PER_LANE = 16
 
 @dataclass(frozen=True)
 class Shuffling:
+    """The options that decide an order, besides the seed."""
+
     block_bytes: int = 4 * MiB
     window_bytes: int = 256 * MiB
     window_samples: int = 1  # the least that a window holds
@@ -98,6 +100,8 @@ class Window(NamedTuple):
 
 
 class _Group(NamedTuple):
+    """The blocks of one group, in their order."""
+
     start: int
     shards: np.ndarray
     firsts: np.ndarray
@@ -107,10 +111,15 @@ class _Group(NamedTuple):
 
 
 class Order:
+    """One epoch's order. It plans one group at a time, and keeps only the latest."""
+
     def __init__(
         self, counts: np.ndarray, sizes: np.ndarray, options: Shuffling, seed: int, epoch: int, lanes: int
     ) -> None:
-        self._counts, self._sizes, self._options, self._lanes = counts, sizes, options, lanes
+        self._counts = counts
+        self._sizes = sizes
+        self._options = options
+        self._lanes = lanes
         self._key = hashing.key("order", seed, epoch)
         self._total = int(counts.sum())
         self.size = epoch_size(self._total, lanes, options.head)

@@ -1,21 +1,27 @@
 """Batches of items that are alike: of similar cost under a budget, or with the same key."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shardflow.stages.chunk import Chunk, Item
-from shardflow.stages.inlet import Inlet
-from shardflow.stages.node import Node, Reshaping, Setting, State, Step
-from shardflow.stages.segment import blame, name_of
+from shardflow.batches.chunk import Chunk, Item
+from shardflow.graph.memory import Allowance
+from shardflow.graph.node import Node
+from shardflow.graph.segment import blame, name_of
+from shardflow.graph.states import State
+from shardflow.graph.step import Setting
+from shardflow.stages.holding import HoldingNode, HoldingStep
 
 # Costs within this ratio of each other share a bucket, which bounds a batch's padding.
 _SPREAD = 2**0.25
 
 
 @dataclass(frozen=True)
-class Bucket(Step):
+class Bucket(HoldingStep):
+    """Sorts items into buckets by key and cost, and gives out each bucket once it is full."""
+
     cost: Callable[[Any], float] | None
     key: Callable[[Any], Any] | None
     budget: float | None
@@ -27,7 +33,7 @@ class Bucket(Step):
         return "bucket"  # its limits may change at a restart, as a batch size may
 
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
-        return _Bucketing(self, upstream, state["held"] if state else [])
+        return _Bucketing(self, upstream, state, setting)
 
     def measure(self, item: Item) -> tuple[Any, float]:
         """The item's bucket and cost."""
@@ -39,7 +45,7 @@ class Bucket(Step):
             label = key.tolist() if hasattr(key, "tolist") else key, cost and round(math.log(cost, _SPREAD)) + 0.5
             hash(label)
         except Exception as error:
-            blame(error, f"bucket({name_of(self.cost or self.key)})", item.origin[1])
+            blame(error, f"bucket({name_of(self.cost or self.key)})", item.key)
             raise
         return label, cost
 
@@ -48,38 +54,49 @@ class Bucket(Step):
         return count == 1 or (count <= (self.size or count) and count * longest <= (self.budget or math.inf))
 
 
-class _Bucketing(Reshaping):
-    """Each chunk that it gives is one batch, still to be collated."""
+@dataclass(slots=True)
+class _OpenBucket:
+    """A bucket that is not yet full. Its items are held under its number and their place in it."""
 
-    def __init__(self, step: Bucket, upstream: Node, saved: list[Any]) -> None:
-        self._step, self.upstream = step, upstream
-        # Held items are saved bucket by bucket, and no bucket is full, so adding them again rebuilds the buckets.
-        self._inlet = Inlet(upstream, saved)
-        self._buckets: dict[Any, tuple[list[Item], float]] = {}
-        self._count = 0
+    number: int
+    count: int = 0
+    longest: float = 0.0
+
+
+class _Bucketing(HoldingNode):
+    """Each chunk that it gives is one batch, still to be collated.
+
+    Items are saved bucket by bucket, and no bucket is full, so adding them again rebuilds the buckets.
+    """
+
+    def __init__(self, step: Bucket, upstream: Node, state: State | None, setting: Setting) -> None:
+        super().__init__(step, upstream, state, setting, capacity=step.buffer)
+        self._step = step
+        self._buckets: dict[Any, _OpenBucket] = {}
+        self._numbers = itertools.count()
 
     def _release(self, label: Any) -> Chunk:
-        items, _ = self._buckets.pop(label)
-        self._count -= len(items)
-        return Chunk.of(items)
+        bucket = self._buckets.pop(label)
+        return Chunk.of([self.held.release((bucket.number, place)) for place in range(bucket.count)])
 
-    def pull(self, most: int) -> Chunk | None:
+    def emit(self, allowance: Allowance) -> Chunk | None:
         step = self._step
-        while item := self._inlet.next():
+        while item := self.incoming.next():
             label, cost = step.measure(item)
-            items, longest = self._buckets.get(label, ([], 0.0))
-            if items and not step.fits(len(items) + 1, max(longest, cost)):
-                self._inlet.put_back(item)
+            if label not in self._buckets:
+                self._buckets[label] = _OpenBucket(next(self._numbers))
+            bucket = self._buckets[label]
+            longest = max(bucket.longest, cost)
+            if not step.fits(bucket.count + 1, longest):
+                self.incoming.put_back(item)
                 return self._release(label)
-            items.append(item)
-            self._buckets[label] = items, max(longest, cost)
-            self._count += 1
-            if not step.fits(len(items) + 1, max(longest, cost)):
+            self.held.hold((bucket.number, bucket.count), item)
+            bucket.count += 1
+            bucket.longest = longest
+            if not step.fits(bucket.count + 1, longest):
                 return self._release(label)
-            if self._count >= step.buffer:
-                return self._release(max(self._buckets, key=lambda label: len(self._buckets[label][0])))
-        return self._release(next(iter(self._buckets))) if self._buckets and not step.drop_last else None
-
-    def state(self) -> list[State]:
-        held = [item.address for items, _ in self._buckets.values() for item in items]
-        return [*self.upstream.state(), {"held": held + self._inlet.addresses()}]
+            if len(self.held) >= step.buffer:
+                return self._release(max(self._buckets, key=lambda label: self._buckets[label].count))
+        if self._buckets and not step.drop_last:
+            return self._release(next(iter(self._buckets)))
+        return None

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardflow.batches import columns
+from shardflow.batches.columns import UNMARK, Column, Objects, Records, Stack
 from shardflow.deferred import Deferred
 from shardflow.errors import ShardflowError
-from shardflow.stages import columns
-from shardflow.stages.columns import UNMARK, Column, Objects, Records, Stack
+from shardflow.graph.segment import Context, Removed, Stage, name_of
 from shardflow.stages.functions import Children
-from shardflow.stages.segment import Context, Removed, Stage, name_of
 
 
 class _Transposed(list[Any]):

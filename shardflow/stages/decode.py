@@ -10,13 +10,13 @@ import torch
 
 from shardflow.archive.grouping import find_field
 from shardflow.archive.slices import Slices
+from shardflow.batches import columns
+from shardflow.batches.columns import Column, Objects, Stack
 from shardflow.catalog.dataset import field_names
 from shardflow.errors import ShardflowError
 from shardflow.fields.base import Decoder, extension
 from shardflow.fields.decode import decoder_for, gunzip
-from shardflow.stages import columns
-from shardflow.stages.columns import Column, Objects, Stack
-from shardflow.stages.segment import (
+from shardflow.graph.segment import (
     Bad,
     Context,
     Removed,

@@ -6,13 +6,16 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from shardflow.archive.grouping import find_field
-from shardflow.stages import columns
-from shardflow.stages.columns import Column, Records
-from shardflow.stages.segment import Context, Removed, Stage, all_bad, by_layout, missing_field
+from shardflow.batches import columns
+from shardflow.batches.columns import Column, Records
+from shardflow.errors import ShardflowError
+from shardflow.graph.segment import Context, Removed, Stage, all_bad, by_layout, missing_field, own_key
 
 
 @dataclass(repr=False, eq=False)
 class Rename(Stage):
+    """Gives fields new names."""
+
     names: dict[str, str]  # new -> old
     keep: bool
     errors: str | None = None
@@ -36,6 +39,8 @@ class Rename(Stage):
 
 @dataclass(repr=False, eq=False)
 class ToTuple(Stage):
+    """Replaces each sample by a tuple of some of its fields."""
+
     specs: tuple[str, ...]
     errors: str | None = None
 
@@ -59,12 +64,23 @@ class KeyRange(Stage):
     low: float
     high: float
     salt: str
+    own_keys: bool = False  # the items came out of batches, and the context has only each batch's first key
     filters = True
 
     def __repr__(self) -> str:
         return f"split({self.low:g} to {self.high:g})"
 
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
-        texts = (f"{self.salt}\0{key.removeprefix('./')}".encode(errors="surrogateescape") for key in context.keys)
+        keys = list(map(_required_key, columns.rows(items))) if self.own_keys else context.keys
+        texts = (f"{self.salt}\0{key.removeprefix('./')}".encode(errors="surrogateescape") for key in keys)
         places = ((xxh3_64_intdigest(text) >> 11) / 2**53 for text in texts)
         return items, {i: None for i, place in enumerate(places) if not self.low <= place < self.high}
+
+
+def _required_key(item: Any) -> str:
+    if (key := own_key(item)) is None:
+        raise ShardflowError(
+            'split goes by each sample\'s key, and an item that was taken out of a batch has no "__key__"; '
+            "put split before batch, bucket and pack"
+        )
+    return key

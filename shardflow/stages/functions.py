@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from shardflow.archive.grouping import find_field
+from shardflow.batches import columns
+from shardflow.batches.columns import Column
+from shardflow.graph.segment import Context, Removed, Stage, all_bad, by_layout, missing_field, name_of
 from shardflow.plan import hashing
-from shardflow.stages import columns
-from shardflow.stages.columns import Column
-from shardflow.stages.segment import Context, Removed, Stage, all_bad, by_layout, missing_field, name_of
 
 
 def _generator(seed: int) -> np.random.Generator:
@@ -19,10 +19,13 @@ def _generator(seed: int) -> np.random.Generator:
 
 @dataclass(repr=False, eq=False)
 class _Function(Stage):
+    """Calls one function with each item, and with `rng` also with that item's generator."""
+
     function: Callable[..., Any]
     errors: str | None = None
     rng: bool = False
-    user = heavy = True
+    user = True
+    heavy = True
     label = ""
 
     def __repr__(self) -> str:
@@ -34,6 +37,8 @@ class _Function(Stage):
 
 
 class Map(_Function):
+    """Replaces each item by the result."""
+
     label = "map"
 
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
@@ -45,7 +50,10 @@ class Map(_Function):
 
 
 class Filter(_Function):
-    label, filters = "filter", True
+    """Keeps the items whose result is true."""
+
+    label = "filter"
+    filters = True
 
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
         verdicts, removed = self._call(lambda *arguments: bool(self.function(*arguments)), items, context)
@@ -56,13 +64,12 @@ class Children:
     """One item's outputs, which the next node lays out. Not a list, so that nothing takes it for a column."""
 
     def __init__(self, values: list[Any]) -> None:
-        self.values, self._size = values, columns.weigh(values)
-
-    def __sizeof__(self) -> int:
-        return self._size
+        self.values = values
 
 
 class Expand(_Function):
+    """The first half of `flat_map`: makes each item's children."""
+
     label = "flat_map"
 
     def _children(self, *arguments: Any) -> Children:
@@ -78,6 +85,8 @@ class Expand(_Function):
 class Fetch(_Function):
     """The first stage of `from_dataset`. Its function is the dataset's `__getitem__`."""
 
+    fetches = True
+
     def __repr__(self) -> str:
         return "the dataset's __getitem__"
 
@@ -87,9 +96,12 @@ class Fetch(_Function):
 
 @dataclass(repr=False, eq=False)
 class MapDict(Stage):
+    """Replaces some fields by a function of each."""
+
     functions: dict[str, Callable[[Any], Any]]
     errors: str | None = None
-    user = heavy = True
+    user = True
+    heavy = True
 
     def __repr__(self) -> str:
         return f"map_dict({', '.join(f'{field}={name_of(function)}' for field, function in self.functions.items())})"

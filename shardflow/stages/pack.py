@@ -1,161 +1,221 @@
 """Packing token sequences into rows of one length."""
 
+import functools
+import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
-from shardflow.archive.grouping import find_field
+from shardflow.archive.grouping import RESERVED, find_field
+from shardflow.batches import columns
+from shardflow.batches.chunk import Address, Chunk, Item
+from shardflow.batches.columns import Stack
 from shardflow.errors import SampleError
+from shardflow.graph.addresses import ROW, is_kind, is_valid
+from shardflow.graph.memory import Allowance
+from shardflow.graph.node import Lost, Node
+from shardflow.graph.segment import missing_field
+from shardflow.graph.states import State, is_count
+from shardflow.graph.step import Setting
 from shardflow.plan import hashing
-from shardflow.stages import columns
-from shardflow.stages.addresses import ROW, Address
-from shardflow.stages.chunk import Chunk, Item
-from shardflow.stages.columns import Stack
-from shardflow.stages.node import CHUNK, Lost, Node, Reshaping, Setting, State, Step, Watch, restore
-from shardflow.stages.segment import missing_field
+from shardflow.stages.drought import Drought
+from shardflow.stages.holding import HoldingStep, PiecewiseNode
+
+log = logging.getLogger("shardflow")
+
+_BYTES_A_TOKEN = 3 * 8  # in a row's three arrays
 
 
 @dataclass(slots=True)
 class _Document:
+    """One item's tokens."""
+
     item: Item  # without its value, which may hold far more than the tokens
     field: str
     tokens: np.ndarray
-    start: int  # the first token not yet in a row
+    start: int = 0  # the first token not yet in a row
+    key: int = 0  # under which it is held
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.start
 
 
-_Piece = tuple[_Document, int, int]
+_Span = tuple[_Document, int, int]
+
+
+@functools.lru_cache(64)
+def _warn_of_other_fields(packed: str, fields: tuple[str, ...]) -> None:
+    others = ", ".join(repr(field) for field in fields if field != packed)
+    log.warning(
+        "pack keeps only the field %r, and leaves out %s; to confirm that, drop them first with rename(keep=False)",
+        packed,
+        others,
+    )
 
 
 @dataclass(frozen=True)
-class Pack(Step):
+class Pack(HoldingStep):
+    """Lays documents end to end, or with `fit`, fills each row with whole ones out of the next `buffer`."""
+
     length: int
     field: str | None
     eos: int | None
     fit: bool
     buffer: int
     pad: int
+    masks: bool = False  # a stand-in's tokens become padding, so that the row's other documents still count
 
     def signature(self) -> str:
         return f"pack({self.length}, eos={self.eos}" + (f", fit from {self.buffer})" if self.fit else ")")
 
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
-        return _Packing(self, upstream, state["held"] if state else [], setting)
+        return _Packing(self, upstream, state, setting)
 
-    def document(self, item: Item, start: int = 0) -> _Document:
-        value, name = item.value, (self.field or "tokens").split(";")[0]
-        where = f'{item.origin[0]}: sample "{item.origin[1]}"'
+    def document(self, item: Item) -> _Document:
+        value = item.value
+        name = (self.field or "tokens").split(";")[0]
         if isinstance(value, Mapping):
-            fields = [field for field in value if field not in ("__key__", "__url__")]
+            fields = tuple([field for field in value if field not in RESERVED])
             spec = self.field or (fields[0] if len(fields) == 1 else "tokens")
             if (found := find_field(spec, value)) is None:
-                raise SampleError(f'{where}: pack needs the field "{spec}": {missing_field(spec, value).cause}')
-            value, name = value[found], name if self.field else found
+                raise _refusal(item, f'the field "{spec}": {missing_field(spec, value).cause}')
+            if len(fields) > 1:
+                _warn_of_other_fields(found, fields)
+            value = value[found]
+            name = name if self.field else found
         tokens = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
         if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
-            raise SampleError(
-                f"{where}: pack needs a flat sequence of integers, not {tokens.dtype.name} of shape {tokens.shape}"
-            )
+            raise _refusal(item, f"a flat sequence of integers, not {tokens.dtype.name} of shape {tokens.shape}")
         if self.eos is not None:
             tokens = np.append(tokens.astype(np.int64), self.eos)
-        return _Document(item._replace(value=None), name, tokens, start)
+        return _Document(Item(None, item.address, item.seed, item.provenance, tokens.nbytes), name, tokens)
 
-    def assemble(self, rows: list[list[_Piece]]) -> Chunk:
+    def assemble(self, rows: list[list[_Span]]) -> Chunk:
         tokens = np.full((len(rows), self.length), self.pad, np.int64)
-        positions, segments, counting = np.zeros_like(tokens), np.zeros_like(tokens), np.arange(self.length)
-        for row, pieces in enumerate(rows):
+        positions = np.zeros_like(tokens)
+        segments = np.zeros_like(tokens)
+        counting = np.arange(self.length)
+        for row, spans in enumerate(rows):
             at = 0
-            for number, (document, start, stop) in enumerate(pieces, 1):
-                span = row, slice(at, at + stop - start)
-                tokens[span], positions[span], segments[span] = (
-                    document.tokens[start:stop],
-                    counting[: stop - start],
-                    number,
-                )
+            number = 0
+            for document, start, stop in spans:
+                place = row, slice(at, at + stop - start)
                 at += stop - start
-        arrays = {rows[0][0][0].field: tokens, "position_ids": positions, "segment_ids": segments}
+                if not self.masks or is_valid(document.item.address):
+                    number += 1
+                    tokens[place] = document.tokens[start:stop]
+                    positions[place] = counting[: stop - start]
+                    segments[place] = number
+        firsts = [spans[0] for spans in rows]
+        arrays = {firsts[0][0].field: tokens, "position_ids": positions, "segment_ids": segments}
         return Chunk(
             columns.dicts({name: Stack(array, True) for name, array in arrays.items()}),
-            [[ROW, [[document.item.address, start, stop] for document, start, stop in pieces]] for pieces in rows],
-            np.array([hashing.key(pieces[0][0].item.seed, pieces[0][1]) for pieces in rows], np.uint64),
-            [pieces[0][0].item.origin for pieces in rows],
+            [[ROW, [[document.item.address, start, stop] for document, start, stop in spans]] for spans in rows],
+            np.array([hashing.key(document.item.seed, start) for document, start, _ in firsts], np.uint64),
+            [document.item.provenance for document, _, _ in firsts],
+            _BYTES_A_TOKEN * tokens.size,
         )
 
 
-class _Packing(Reshaping):
-    def __init__(self, step: Pack, upstream: Node, saved: list[list[Any]], setting: Setting) -> None:
-        self._step, self.upstream, self._saved, self._counts = step, upstream, saved, setting.counts
+def _refusal(item: Item, need: str) -> SampleError:
+    return SampleError(f'{item.provenance[0]}: sample "{item.key}": pack needs {need}')
+
+
+class _Packing(PiecewiseNode):
+    """Holds the documents that it has looked at and not used up."""
+
+    def __init__(self, step: Pack, upstream: Node, state: State | None, setting: Setting) -> None:
+        super().__init__(step, upstream, state, setting, capacity=step.buffer if step.fit else 1)
+        self._step = step
+        self._counts = setting.counts
+        self._drought = Drought("pack", setting)
         self._documents: deque[_Document] = deque()
-        self._watch = Watch(upstream, "pack")
 
-    def _refill(self) -> bool:
-        """False at the end of the input."""
-        if not (chunk := self.upstream.pull(CHUNK)):
-            return False
-        documents = [document for document in map(self._step.document, chunk.split()) if len(document.tokens)]
-        self._documents += documents
-        self._watch.passed() if documents else self._watch.dropped(chunk.addresses)
-        return True
+    def _read_document(self) -> bool:
+        """Hold the next one that has tokens. False at the end of the input."""
+        while found := self.take_in():
+            key, item, used = found
+            document = self._step.document(item)
+            document.key = key
+            document.start = used
+            if document.remaining > 0:
+                self._drought.end()
+                self._documents.append(document)
+                self.held.hold(key, document.item)
+                self.note_used(key, document.item, used)
+                return True
+            if used:
+                raise Lost.because("a document now has fewer tokens")
+            self._drought.dropped([item.address])
+        return False
 
-    def _cut(self, document: _Document, room: int) -> _Piece:
-        start, document.start = document.start, min(len(document.tokens), document.start + room)
+    def _cut(self, document: _Document, room: int) -> _Span:
+        start = document.start
+        document.start = min(len(document.tokens), start + room)
+        if document.remaining:
+            self.note_used(document.key, document.item, document.start)
+        else:
+            self.held.release(document.key)
         return document, start, document.start
 
-    def _split_row(self) -> list[_Piece]:
-        pieces, room = [], self._step.length
-        while room and (self._documents or self._refill()):
-            if self._documents:
-                pieces.append(self._cut(document := self._documents[0], room))
-                room -= document.start - pieces[-1][1]
-                if document.start == len(document.tokens):
-                    self._documents.popleft()
-        return pieces
-
-    def _fitted_row(self) -> list[_Piece]:
-        """The oldest document, so that none waits for ever, and then the longest that still fit."""
-        while len(self._documents) < self._step.buffer and self._refill():
-            pass
-        candidates = [self._documents.popleft() for _ in range(min(len(self._documents), self._step.buffer))]
-        pieces: list[_Piece] = []
+    def _split_row(self) -> list[_Span]:
+        spans = []
         room = self._step.length
-        for document in candidates[:1] + sorted(candidates[1:], key=lambda d: d.start - len(d.tokens)):
-            if not pieces or len(document.tokens) - document.start <= room:
-                pieces.append(self._cut(document, room))
-                room -= document.start - pieces[-1][1]
-        self._documents.extendleft(d for d in reversed(candidates) if d.start < len(d.tokens))
-        return pieces
+        while room and (self._documents or self._read_document()):
+            document, start, stop = self._cut(self._documents[0], room)
+            spans.append((document, start, stop))
+            room -= stop - start
+            if not document.remaining:
+                self._documents.popleft()
+        return spans
 
-    def pull(self, most: int) -> Chunk | None:
-        if self._saved:
-            items = restore(self.upstream, [address for address, _ in self._saved])
-            self._documents += (self._step.document(item, start) for item, (_, start) in zip(items, self._saved))
-            self._saved = []
-            if any(document.start >= len(document.tokens) for document in self._documents):
-                raise Lost.because("a document now has fewer tokens")
-        rows: list[list[_Piece]] = []
-        most = max(1, min(most, 2**18 // self._step.length))
-        while len(rows) < most and (pieces := self._fitted_row() if self._step.fit else self._split_row()):
-            rows.append(pieces)
-        self._counts["pack_tokens"] += sum(stop - start for pieces in rows for _, start, stop in pieces)
+    def _fitted_row(self) -> list[_Span]:
+        """The oldest document, so that none waits for ever, and then the longest that still fit."""
+        while len(self._documents) < self._step.buffer and self._read_document():
+            pass
+        oldest_first = list(self._documents)
+        longest_first = sorted(oldest_first[1:], key=lambda document: document.start - len(document.tokens))
+        spans: list[_Span] = []
+        room = self._step.length
+        for document in oldest_first[:1] + longest_first:
+            if not spans or len(document.tokens) - document.start <= room:
+                spans.append(self._cut(document, room))
+                room -= document.start - spans[-1][1]
+        self._documents = deque(document for document in oldest_first if document.start < len(document.tokens))
+        return spans
+
+    def emit(self, allowance: Allowance) -> Chunk | None:
+        next_row = self._fitted_row if self._step.fit else self._split_row
+        wanted = allowance.fitting(_BYTES_A_TOKEN * self._step.length)
+        rows: list[list[_Span]] = []
+        while len(rows) < wanted and (spans := next_row()):
+            rows.append(spans)
+        self._counts["pack_tokens"] += sum(stop - start for spans in rows for _, start, stop in spans)
         self._counts["pack_slots"] += len(rows) * self._step.length
         return self._step.assemble(rows) if rows else None
 
-    def state(self) -> list[State]:
-        return [*self.upstream.state(), {"held": self._saved or [[d.item.address, d.start] for d in self._documents]}]
-
-    def derive(self, addresses: list[Address], trial: bool = False) -> Chunk:
-        items = iter(self.upstream.derive([piece[0] for _, pieces in addresses for piece in pieces], trial).split())
-        rows = [
-            [(self._step.document(next(items)), start, stop) for _, start, stop in pieces] for _, pieces in addresses
-        ]
+    def derive(self, addresses: Sequence[Address], trial: bool = False) -> Chunk:
+        items = self.upstream.derive([span[0] for _, spans in addresses for span in spans], trial).split()
+        documents = map(self._step.document, items)
+        rows = [[(next(documents), start, stop) for _, start, stop in spans] for _, spans in addresses]
         if trial:  # the stand-in's length was not known when it was chosen
-            rows = [[(d, start, min(stop, len(d.tokens))) for d, start, stop in pieces] for pieces in rows]
-        if any(stop > len(document.tokens) for pieces in rows for document, _, stop in pieces):
+            rows = [[(each, start, min(stop, len(each.tokens))) for each, start, stop in spans] for spans in rows]
+        if any(stop > len(document.tokens) for spans in rows for document, _, stop in spans):
             raise Lost.because("a document now has fewer tokens")
         return self._step.assemble(rows)
+
+    def knows(self, address: Address) -> bool:
+        if not is_kind(address, ROW) or not address[1]:
+            return False
+        sound = all(
+            is_count(start) and is_count(stop) and start <= stop and self.upstream.knows(document)
+            for document, start, stop in address[1]
+        )
+        return sound and sum(stop - start for _, start, stop in address[1]) <= self._step.length
 
     def stand_in(self, address: Address, attempt: int) -> Address:
         return [ROW, [[self.upstream.stand_in(address[1][0][0], attempt), 0, self._step.length]]]

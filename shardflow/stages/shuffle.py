@@ -4,44 +4,56 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardflow.batches.chunk import Chunk
+from shardflow.graph.memory import Allowance
+from shardflow.graph.node import Node
+from shardflow.graph.states import State
+from shardflow.graph.step import Setting
 from shardflow.plan import hashing
-from shardflow.stages.chunk import Chunk, Item
-from shardflow.stages.inlet import Inlet
-from shardflow.stages.node import Node, Reshaping, Setting, State, Step
+from shardflow.stages.holding import HoldingNode, HoldingStep
 
 
 @dataclass(frozen=True)
-class Buffer(Step):
+class Buffer(HoldingStep):
+    """Holds `size` items, and gives out one of them at random for each that it takes in."""
+
     size: int
+    counters = ("drawn",)
 
     def signature(self) -> str:
         return f"shuffle({self.size})"
 
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
-        return _Buffering(self.size, upstream, state or {"held": [], "drawn": 0}, setting.key)
+        return _Buffering(self, upstream, state, setting)
 
 
-class _Buffering(Reshaping):
-    def __init__(self, size: int, upstream: Node, state: State, key: int) -> None:
-        self._size, self.upstream, self._key, self._drawn = size, upstream, key, state["drawn"]
-        # Saved items come back in buffer order, so simply filling the buffer from them restores it.
-        self._inlet = Inlet(upstream, state["held"])
-        self._buffer: list[Item] = []
+class _Buffering(HoldingNode):
+    """Items are held under their place in the buffer, so filling it again in that order restores it."""
 
-    def pull(self, most: int) -> Chunk | None:
-        buffer, drawn = self._buffer, []
-        for draw in hashing.keys(self._key, np.arange(self._drawn, self._drawn + most)).tolist():
-            while len(buffer) < self._size and (item := self._inlet.next()):
-                buffer.append(item)
-            if not buffer:
+    def __init__(self, step: Buffer, upstream: Node, state: State | None, setting: Setting) -> None:
+        super().__init__(step, upstream, state, setting, capacity=step.size)
+        self._size = step.size
+        self._key = setting.key
+
+    def emit(self, allowance: Allowance) -> Chunk | None:
+        held = self.held
+        count = len(held)
+        first = self.counters["drawn"]
+        room = allowance.size
+        drawn = []
+        for draw in hashing.keys(self._key, np.arange(first, first + allowance.items)).tolist():
+            while count < self._size and (item := self.incoming.next()):
+                held.hold(count, item)
+                count += 1
+            if not count:
                 break
-            slot = draw % len(buffer)
-            drawn.append(buffer[slot])
-            buffer[slot] = buffer[-1]
-            buffer.pop()
-        self._drawn += len(drawn)
+            place = draw % count
+            count -= 1
+            drawn.append(held.release(place))
+            if place < count:
+                held.hold(place, held.release(count))
+            room -= drawn[-1].size
+            if room < drawn[-1].size:
+                break
+        self.counters["drawn"] += len(drawn)
         return Chunk.of(drawn) if drawn else None
-
-    def state(self) -> list[State]:
-        held = [item.address for item in self._buffer] + self._inlet.addresses()
-        return [*self.upstream.state(), {"held": held, "drawn": self._drawn}]

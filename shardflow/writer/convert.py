@@ -13,7 +13,7 @@ import orjson
 
 from shardflow.archive.pack import Packed
 from shardflow.errors import ShardflowError
-from shardflow.limits import DEFAULT_LIMITS, Limits, MiB, one_of, whole
+from shardflow.limits import DEFAULT_LIMITS, Limits, MiB, check_int, one_of
 from shardflow.plan import hashing
 from shardflow.progress import progress
 from shardflow.storage import urls
@@ -84,7 +84,7 @@ def write(
     prepare = Prepare(
         reader.load,
         fn,
-        max_side if max_side is None else whole(max_side, "max_side"),
+        max_side if max_side is None else check_int(max_side, "max_side"),
         quality or 90,
         skip_errors,
         limits,

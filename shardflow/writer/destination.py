@@ -10,7 +10,7 @@ from shardflow.catalog import manifest
 from shardflow.catalog.manifest import Entry, Manifest, read_manifest
 from shardflow.catalog.patterns import is_tar_name
 from shardflow.errors import NotFound, ShardflowError
-from shardflow.limits import DEFAULT_LIMITS, whole
+from shardflow.limits import DEFAULT_LIMITS, check_int
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
 from shardflow.writer import claim
@@ -47,7 +47,7 @@ class Journal:
 
 
 def check_part(part: Part | None) -> Part | None:
-    if part is not None and not whole(part[0], "part", 0) < whole(part[1], "the number of parts"):
+    if part is not None and not check_int(part[0], "part", 0) < check_int(part[1], "the number of parts"):
         raise ValueError(
             f"parts count from 0, so {part[0]}/{part[1]} must be one of 0/{part[1]} to {part[1] - 1}/{part[1]}"
         )

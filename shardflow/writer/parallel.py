@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
-from shardflow.limits import whole
+from shardflow.limits import check_int
 from shardflow.pools.channel import dumps
 from shardflow.pools.processes import Processes
 from shardflow.pools.threads import Handler, thread_pool
@@ -33,7 +33,7 @@ def in_order(
     handler: Handler, messages: Iterable[Any], workers: int, processes: bool, executor: Executor | None
 ) -> Generator[Any, None, None]:
     """With an executor, `workers` only says how many tasks it can run at once."""
-    if not whole(workers, "workers", 0) and not executor:
+    if not check_int(workers, "workers", 0) and not executor:
         yield from (handler(message, _ignore) for message in messages)
         return
     running: deque[Future[Any]] = deque()

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from shardflow.archive.index import SUFFIX, IndexBuilder, digest
 from shardflow.archive.pack import END, Packed
 from shardflow.catalog.manifest import Entry
-from shardflow.limits import MiB, parse_size, whole
+from shardflow.limits import MiB, check_int, parse_size
 from shardflow.storage import urls
 from shardflow.storage.store import as_storage_error
 from shardflow.writer.destination import SKIPPED, Destination
@@ -20,7 +20,7 @@ def shard_limits(max_bytes: int | str | None, max_samples: int | None) -> tuple[
         max_bytes = 256 * MiB
     return (
         None if max_bytes is None else parse_size(max_bytes, "max_bytes"),
-        None if max_samples is None else whole(max_samples, "max_samples"),
+        None if max_samples is None else check_int(max_samples, "max_samples"),
     )
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 import shardflow as sf
-from shardflow.stages import columns
-from shardflow.stages.segment import _seeding
+from shardflow.batches import columns
+from shardflow.graph.segment import _seeding
 from tests.support.data import flat, ids, jpeg, numbered, picture, plain, saved, write_tar
 
 Point = collections.namedtuple("Point", "x y")

@@ -16,7 +16,7 @@ from tests.support.minio import ROOT, free_port
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["shardflow.loader", "shardflow.sources", "tests.support.ranks", "tests.support.resuming"]
+    ["shardflow.loader", "shardflow.constructors", "tests.support.ranks", "tests.support.resuming"]
 )
 
 

@@ -8,16 +8,19 @@ def bookkeeping_for_a_batch():
 
     Raises ImportError on a version of shardflow that keeps them elsewhere.
     """
-    from shardflow.runtime.meter import Meter
+    from shardflow.execute.stats import Meter
+    from shardflow.graph.memory import Account, Ledger
 
     meter = Meter()
+    account = Account(Ledger(1))
 
     def one_batch():
         for name in "abcd":
             started = time.perf_counter()
             meter.add_stage(name, 256, time.perf_counter() - started)
         for name in "abc":
-            meter.hold(name, 1)
+            account.add(1)
+            account.add(-1)
             meter.seconds[name] += time.perf_counter() - time.perf_counter()
         for name in "abcdefgh":
             meter.counts[name] += 1

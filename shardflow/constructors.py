@@ -1,0 +1,135 @@
+"""Where a pipeline starts: shards, a map-style dataset, or a mix of other pipelines."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardflow.catalog.dataset import IndexOption, ShardSet
+from shardflow.catalog.patterns import Source
+from shardflow.graph.recipe import Options, Recipe
+from shardflow.limits import DEFAULT_LIMITS, Limits, parse_size
+from shardflow.pipeline import Pipeline
+from shardflow.sources.dataset import DatasetSource
+from shardflow.sources.indexed import IndexedSource
+from shardflow.sources.mix import MixSource
+from shardflow.sources.streamed import StreamedSource
+from shardflow.stages.repeat import Repeat
+from shardflow.stages.take import Take
+from shardflow.storage.store import RETRY_DEADLINE
+from shardflow.writer.sources.objects import is_map_style
+
+log = logging.getLogger("shardflow")
+
+
+def shards(
+    source: Source,
+    *,
+    seed: int = 0,
+    index: IndexOption = "auto",
+    rank: int | None = None,
+    world_size: int | None = None,
+    uneven: str = "pad",
+    errors: str = "raise",
+    max_errors: int | float = 0.05,
+    fields: str | Iterable[str] | None = None,
+    missing: str = "raise",
+    verify: bool = True,
+    block_size: int | str = "4MiB",
+    window_size: int | str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    retry_deadline: float = RETRY_DEADLINE,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Pipeline:
+    """This rank's samples from WebDataset shards: dicts of "__key__", "__url__" and one `bytes` for each field.
+
+    source: a folder, manifest, file, brace pattern, glob, "a::b", `pipe:` command, or a list of these.
+    index: "auto", True to insist on one, False to stream, or the URL of one kept elsewhere.
+    rank, world_size: by default torch.distributed's, and then RANK and WORLD_SIZE.
+    uneven: how ranks get equal steps: "pad", "drop", "mask" (yields `(batch, valid)`), or "keep" to give that up.
+    errors: "raise", "skip" or "replace" bad samples, up to `max_errors`: a count, or a share of those read.
+    fields: keep only these.
+    missing: "skip" goes on without shards that do not exist.
+    verify: check each sample's checksum.
+    block_size, window_size: bytes in one read, and bytes shuffled together (256 MiB). They decide the order.
+    storage_options: passed to the fsspec file system.
+    retry_deadline: seconds for which a read is retried without progress.
+    cache_dir, cache_size: a disk cache (32 GiB) that the node's ranks share.
+    """
+    options = Options(seed, rank, world_size, uneven, errors, max_errors)
+    block_bytes = parse_size(block_size, "block_size")
+    window_bytes = None if window_size is None else parse_size(window_size, "window_size")
+    found = ShardSet(
+        source,
+        index=index,
+        fields=fields,
+        missing=missing,
+        verify=verify,
+        storage_options=storage_options,
+        retry_deadline=retry_deadline,
+        cache_dir=cache_dir,
+        cache_size=cache_size,
+        limits=limits,
+    )
+    kind = IndexedSource if found.table.indexed else StreamedSource
+    return Pipeline(Recipe(kind(found, block_bytes, window_bytes), options), f"shards({found.name!r})")
+
+
+def from_dataset(
+    dataset: Any,
+    *,
+    seed: int = 0,
+    rank: int | None = None,
+    world_size: int | None = None,
+    uneven: str = "pad",
+    errors: str = "raise",
+    max_errors: int | float = 0.05,
+) -> Pipeline:
+    """This rank's items of any object with `__len__` and `__getitem__`. `errors` covers what `__getitem__` raises."""
+    if not is_map_style(dataset) or isinstance(dataset, (str, bytes)):
+        raise TypeError(f"from_dataset needs an object with __len__ and __getitem__, not a {type(dataset).__name__}")
+    recipe = Recipe(DatasetSource(dataset), Options(seed, rank, world_size, uneven, errors, max_errors))
+    return Pipeline(recipe, f"from_dataset({type(dataset).__name__})")
+
+
+def mix(sources: Mapping[str, Pipeline], weights: Mapping[str, float] | None = None, seed: int = 0) -> Pipeline:
+    """An endless blend. Each item comes from a source drawn by weight (equal by default), and each source repeats.
+
+    States are kept by name, so at a restart weights may change and sources may be added.
+    """
+    if (
+        not isinstance(sources, Mapping)
+        or not sources
+        or not all(isinstance(k, str) and isinstance(p, Pipeline) for k, p in sources.items())
+    ):
+        raise TypeError("mix takes a dict from names to pipelines")
+    weights = dict.fromkeys(sources, 1.0) if weights is None else weights
+    if not isinstance(weights, Mapping) or weights.keys() != sources.keys():
+        raise ValueError(f"weights must be a dict with exactly the sources' names: {', '.join(sources)}")
+    if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
+        raise ValueError(f"weights must be finite, not negative and not all 0: {dict(weights)}")
+    every = [pipe._recipe.options for pipe in sources.values()]
+    if len({(options.rank or 0, options.world_size, options.uneven == "mask") for options in every}) > 1:
+        raise ValueError('the sources of a mix must have the same rank and world_size, and all or none uneven="mask"')
+    agreed = every[0].errors if len({options.errors for options in every}) == 1 else "raise"
+    recipes = {name: pipe._recipe for name, pipe in sources.items()}
+    for name, recipe in recipes.items():
+        _warn_of_idle_repeat(name, recipe)
+    blend = MixSource(recipes, {name: float(weight) for name, weight in weights.items()})
+    text = ", ".join(f"{name!r}: {pipe!r}" for name, pipe in sources.items())
+    return Pipeline(Recipe(blend, replace(every[0], seed=seed, errors=agreed)), f"mix({{{text}}})")
+
+
+def _warn_of_idle_repeat(name: str, recipe: Recipe) -> None:
+    ends = [operation for operation in recipe.operations if isinstance(operation, (Repeat, Take))]
+    if ends and isinstance(ends[-1], Repeat) and ends[-1].times:
+        log.warning(
+            'repeat(%d) does not cap the source "%s": a mix repeats each source for ever. Its weight sets how often '
+            "it is seen, and stats() how many epochs of it have been",
+            ends[-1].times,
+            name,
+        )

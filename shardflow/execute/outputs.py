@@ -1,0 +1,98 @@
+"""A chain's items as the loop gets them: masked, on the device, and with the state after each."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardflow.batches import columns
+from shardflow.batches.chunk import Address, Chunk
+from shardflow.errors import Failure
+from shardflow.execute.chain import Chain
+from shardflow.execute.device import Handoff
+from shardflow.execute.resources import LARGEST_PULL, Resources
+from shardflow.graph.addresses import cleared, validity
+from shardflow.graph.memory import CHUNK, Allowance
+from shardflow.graph.node import Node
+from shardflow.graph.program import Form, Program
+from shardflow.graph.snapshots import Snapshot
+
+
+@dataclass(frozen=True)
+class Point:
+    """A place in a stream, from which a chain can be opened."""
+
+    origin: int = 0  # the epoch with which the chain is opened; an endless stream keeps it from pass to pass
+    nodes: Snapshot | None = None  # None at that epoch's start
+    skip: int = 0  # items since `nodes`, where the count is fixed
+    padding: bool = False  # the rank has run dry, and goes round its share again
+    lap: Snapshot | None = None  # where it stands in that
+
+
+@dataclass(slots=True)
+class Output:
+    """Items for the loop. One with no items says that the chain has ended."""
+
+    items: list[Any]
+    addresses: Sequence[Address]
+    failures: Sequence[Failure]
+    snapshot: Snapshot | None = None
+    last: bool = False  # the chain is known to end with these items, so no empty Output follows
+    size: int = 0
+    receipt: Any = None
+
+    def snapshot_after(self, count: int) -> Snapshot:
+        """The chain's state once `count` of the items have been handed out."""
+        tail = self.snapshot
+        addresses = self.addresses
+        assert tail
+        return Snapshot(tail.before, lambda: {"held": [*addresses[count:], *tail.own()["held"]]})
+
+
+def outputs(program: Program, resources: Resources, handoff: Handoff, start: Point) -> Generator[Output, None, None]:
+    """Goes on into the following epochs. When padding, it goes round the same one, and marks every item."""
+    chain = Chain(program, resources)
+    # Batches, and whatever goes to a device, are queued one by one, so that `prefetch` counts them.
+    singly = handoff.moves or program.form is Form.BATCHES
+    allowance = Allowance(1 if singly else CHUNK, min(LARGEST_PULL, resources.queue_bytes // 2))
+    masks = program.options.uneven == "mask"
+    snapshot = start.lap if start.padding else start.nodes
+
+    def output_of(chunk: Chunk, node: Node) -> Output:
+        items = columns.rows(chunk.items)
+        if masks:
+            items = [(item, _mask(address, start.padding)) for item, address in zip(items, chunk.addresses)]
+        items, receipt = handoff.send(items)
+        after = node.snapshot() if resources.settings.snapshots else None
+        failures = resources.failures.collect()
+        return Output(items, chunk.addresses, failures, after, node.left() == 0, chunk.size, receipt)
+
+    for number in itertools.count():
+        epoch = start.origin if start.padding else start.origin + number
+        states = snapshot.states() if snapshot and not number else None
+        resources.failures.reset()
+        with contextlib.closing(chain.open_with_tail(epoch, states)) as node:
+            if start.skip and not number:
+                node.skip(start.skip)
+            last = False
+            while not last and (chunk := node.pull(allowance)):
+                ready = [output_of(chunk, node)]
+                last = ready[0].last
+                del chunk
+                yield ready.pop()  # no name here may keep it: the loop lets go of it long before the next is made
+            if not last:
+                yield Output([], [], resources.failures.collect())
+
+
+def _mask(address: Address, padding: bool) -> torch.Tensor:
+    valid = validity(address)
+    return _as_tensor(cleared(valid) if padding else valid)
+
+
+def _as_tensor(valid: Any) -> torch.Tensor:
+    if type(valid) is list and type(valid[0]) is list and len(set(map(len, valid))) > 1:  # ragged batches of batches
+        return torch.cat([_as_tensor(member).flatten() for member in valid])
+    return torch.tensor(valid)

@@ -1,0 +1,130 @@
+"""What the nodes of a running chain share: threads, readers, the memory budget and the way to stop."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.reader import Reader
+from shardflow.execute.failures import FailureBudget
+from shardflow.execute.settings import Settings
+from shardflow.execute.stats import Meter
+from shardflow.execute.workers import Workers
+from shardflow.graph.memory import Ledger
+from shardflow.graph.program import Program
+from shardflow.graph.step import Step
+from shardflow.limits import MiB
+from shardflow.plan.split import Layout
+from shardflow.pools.cores import cores_per_rank
+from shardflow.pools.threads import Task, Threads
+from shardflow.storage.backend import wait
+
+log = logging.getLogger("shardflow")
+
+LARGEST_PULL = 8 * MiB
+_REMOTE_READS = 32
+
+
+class Resources:
+    """Owns the I/O threads of one run. Making one starts nothing, so a chain can be opened just for arithmetic."""
+
+    def __init__(
+        self,
+        program: Program,
+        layout: Layout,
+        settings: Settings,
+        workers: Workers | None = None,
+        meter: Meter | None = None,
+    ) -> None:
+        self.layout = layout
+        self.settings = settings
+        self.worker = settings.worker
+        self.workers = workers or Workers(program, Settings())
+        self.meter = meter or Meter()
+        self.ledger = Ledger(settings.memory)
+        self.failures = FailureBudget()
+        self.stop = threading.Event()
+        self.behind = False  # the loop takes batches as fast as they are made
+        self.activity: Callable[[], str] = lambda: "planning"  # for the error that names a stuck stage
+
+        family = program.family()
+        memory = settings.memory
+        self._local = all(member.source.local for member in family)
+        self.windows = max(1, sum(member.source.has_window for member in family))
+        # The shares of the budget: each source's reads, each segment's tasks, each step's last pull, and the queue.
+        self.read_bytes = memory * 5 // 8 // self.windows
+        self.task_bytes = memory * 3 // 16 // max(1, self.workers.pooled_count)
+        steps = sum(isinstance(step, Step) for member in family for step in member.steps)
+        self.pull_bytes = min(LARGEST_PULL, memory // 16 // (steps + 1))
+        self.queue_bytes = memory * 3 // 16
+        # How far reads may run ahead of one full window. Remote ones need more, to ride out slow requests.
+        self.lead_bytes = memory // (8 if self._local else 4) // self.windows
+
+        self._io: Threads | None = None
+        self._readers: dict[int, Reader] = {}
+        self._copied = 0
+        self._copy_done = threading.Condition()
+
+    def reader(self, shards: ShardSet) -> Reader:
+        if id(shards) not in self._readers:
+            self._readers[id(shards)] = Reader(shards, self.stop, self.meter.counts)
+        return self._readers[id(shards)]
+
+    def fetch(self, read: Callable[[], Any]) -> Task:
+        """Run a read in an I/O thread."""
+        if not self._io:
+            count = min(self.settings.io_threads or self._fitting_reads(), max(1, self.settings.memory // (16 * MiB)))
+            self._io = Threads(count, lambda _, call, task: call(), "io")
+        return self._io.submit(read)
+
+    def _fitting_reads(self) -> int:
+        """A local read is mostly a copy, and more of those than cores only evict each other from the CPU's cache."""
+        return max(2, min(_REMOTE_READS, cores_per_rank() if self._local else _REMOTE_READS) // self.worker[1])
+
+    @contextlib.contextmanager
+    def copying(self, size: int) -> Iterator[None]:
+        """Bytes that are copied out of a read are there twice, so only so many are copied at once."""
+        with self._copy_done:
+            self._copy_done.wait_for(lambda: not self._copied or self._copied + size <= self.settings.memory // 16)
+            self._copied += size
+        try:
+            yield
+        finally:
+            with self._copy_done:
+                self._copied -= size
+                self._copy_done.notify_all()
+
+    @contextlib.contextmanager
+    def waiting(self, kind: str, activity: Callable[[], str]) -> Iterator[None]:
+        """`kind` is "storage" or "workers"."""
+        self.activity = activity
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.meter.seconds[kind] += time.perf_counter() - started
+
+    def wait(self, task: Task, kind: str, activity: Callable[[], str]) -> Any:
+        if task.done():
+            return wait(task, self.stop)
+        with self.waiting(kind, activity):
+            return wait(task, self.stop)
+
+    def count_samples(self, program: Program, count: int) -> None:
+        """A source has given this many."""
+        self.meter.counts["samples_read"] += count
+        self.failures.read[program.name] += count
+
+    def warn_once(self, message: str, *values: object) -> None:
+        if message not in self.meter.warnings:
+            self.meter.warnings.add(message)
+            log.warning(message, *values)
+
+    def close(self) -> None:
+        self.stop.set()
+        if self._io:
+            self._io.close()
+        self._readers.clear()

@@ -1,0 +1,152 @@
+"""Running one segment on chunks, in line or on a pool, and learning how large a chunk should be."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from shardflow.batches.chunk import Chunk
+from shardflow.batches.sizes import Scale
+from shardflow.deferred import Deferred
+from shardflow.errors import Failure
+from shardflow.execute.resources import LARGEST_PULL, Resources
+from shardflow.graph.addresses import BATCH
+from shardflow.graph.memory import CHUNK, Allowance
+from shardflow.graph.program import Program
+from shardflow.graph.segment import Outcome, Segment, Work
+from shardflow.pools.threads import Task
+
+TRIVIAL_SECONDS = 15e-6
+_TASK_SECONDS = 0.1
+_LARGEST_TASK = 1024
+_SMALL_BYTES = 2048  # for larger items, copying batches out of a chunk costs more than large chunks save
+_MOST_CREDIT = 3
+
+
+class Flight(NamedTuple):
+    """A chunk that is being worked on."""
+
+    labels: Chunk  # the outputs' addresses, seeds and provenances, with no items
+    early: dict[int, Failure]  # found by the source, and so never run
+    result: Task | Outcome
+    input_size: int
+
+
+class BadItem(NamedTuple):
+    """An input that failed, and what to do about it."""
+
+    place: int
+    failure: Failure
+    policy: str
+
+
+class Landed(NamedTuple):
+    """What came of a flight."""
+
+    chunk: Chunk
+    kept: list[int] | None  # the outputs' places among the inputs; None if all are there
+    bad: list[BadItem]
+
+
+class SegmentRunner:
+    """Starts and ends one segment's tasks. It lasts from epoch to epoch, and so does what it has measured."""
+
+    def __init__(self, segment: Segment, program: Program, resources: Resources, batch: int) -> None:
+        """`batch` is the size of the batches made next, with which tasks are lined up to save a copy."""
+        self.segment = segment
+        self.program = program
+        self.resources = resources
+        self._batch = batch
+        self._pooled = resources.workers.is_pooled(segment)
+        self.depth = 2 * resources.workers.count + 1 if self._pooled else 1
+        self._room = min(LARGEST_PULL, resources.task_bytes // self.depth)
+        self._may_inline = resources.workers.in_threads(segment) and not any(stage.user for stage in segment.stages)
+        self._names = [f"{program.name}{stage!r}" for stage in segment.stages]
+        self._scale = Scale()
+        self._task_items = 1  # at first, since an item may decode to anything
+        self._input_bytes = 0  # of one item
+        self._output_bytes = 0
+        self._credit = 0  # slow chunks to put up with, since a pause of the whole process looks like one
+
+    @property
+    def _trivial(self) -> bool:
+        """Built-in work so light that it holds the GIL, and a thread would only add its overhead."""
+        return self._credit > 0
+
+    def task_allowance(self, size: int, pulled: int) -> Allowance:
+        """What to pull for the next task, when outputs of `size` bytes are wanted and `pulled` items came before."""
+        most = _LARGEST_TASK if self._pooled and not self._trivial else max(self._batch, CHUNK)
+        if self._trivial and self.resources.behind and self._output_bytes <= _SMALL_BYTES:
+            most = _LARGEST_TASK  # cheaper, but they would hold the GIL against a busy loop
+        if not self.program.shared:  # what is pulled but not yet batched is saved by address
+            most = CHUNK // 2
+        room = min(self._room, size)
+        items = Allowance(min(self._task_items, most), room).fitting(self._input_bytes + self._output_bytes)
+        batch = self._batch
+        if batch <= items:
+            return Allowance(items - items % batch - pulled % batch, room)
+        return Allowance(min(math.ceil(batch / math.ceil(batch / items)), batch - pulled % batch), room)
+
+    def size_of(self, flight: Flight) -> int:
+        """The bytes that a flight may hold before it lands."""
+        return flight.input_size + len(flight.labels) * self._output_bytes
+
+    def launch(self, chunk: Chunk, filters: bool = True) -> Flight:
+        early = chunk.failures
+        sound = chunk.select([i for i in range(len(chunk)) if i not in early]) if early else chunk
+        work = Work(sound.items, sound.seeds, sound.keys(), filters)
+        if self.segment.collates:
+            provenances = chunk.provenances
+            labels = Chunk([], [[BATCH, chunk.addresses]], chunk.seeds[:1], Deferred(lambda: provenances[:1], 1), 0)
+        else:
+            labels = Chunk([], chunk.addresses, chunk.seeds, chunk.provenances, 0)
+        workers = self.resources.workers
+        if self._pooled and not self._trivial:
+            return Flight(labels, early, workers.submit(self.segment, work), chunk.size)
+        return Flight(labels, early, workers.run(self.segment, work, self._report), chunk.size)
+
+    def _report(self, number: int) -> None:
+        self.resources.activity = lambda: f"in {self._names[number]}"
+
+    def _describe(self, task: Task, labels: Chunk) -> str:
+        if not 0 <= task.step() < len(self._names):
+            return "waiting for a worker to start or to come free"
+        return f'in {self._names[task.step()]}, at or after sample "{labels.provenances[0][1]}"'
+
+    def land(self, flight: Flight) -> Landed:
+        labels = flight.labels
+        outcome = flight.result
+        if isinstance(outcome, Task):
+            outcome = self.resources.wait(outcome, "workers", functools.partial(self._describe, outcome, labels))
+        assert isinstance(outcome, Outcome)
+        size = self._scale.weigh(outcome.items, flight.input_size) if self.segment.stages else flight.input_size
+        self._measure(outcome, flight, size)
+        provenances = labels.provenances
+        if outcome.keys:
+            provenances = [(shard, key, offset) for (shard, _, offset), key in zip(provenances, outcome.keys)]
+        chunk = Chunk(outcome.items, labels.addresses, labels.seeds, provenances, size)
+        if outcome.kept is None and not flight.early:
+            return Landed(chunk, None, [])
+        ran = [i for i in range(len(labels)) if i not in flight.early]
+        bad = [BadItem(place, failure, self.program.options.errors) for place, failure in flight.early.items()]
+        for place, (number, (field, cause)) in outcome.bad.items():
+            shard, key, offset = provenances[ran[place]]
+            policy = self.program.policy(self.segment.stages[number])
+            bad.append(BadItem(ran[place], Failure(shard, key, field, cause, offset), policy))
+        kept = ran if outcome.kept is None else [ran[i] for i in outcome.kept]
+        return Landed(chunk.with_items(outcome.items, size, kept), kept, sorted(bad))
+
+    def _measure(self, outcome: Outcome, flight: Flight, size: int) -> None:
+        total = 1e-9
+        for name, (items, seconds) in zip(self._names, outcome.timings):
+            self.resources.meter.add_stage(name, items, seconds)
+            total += seconds
+        count = len(flight.labels)
+        if self._may_inline and count >= 8:
+            light = total / count < TRIVIAL_SECONDS * (4 if self._trivial else 1)
+            self._credit = min(_MOST_CREDIT, self._credit + 1) if light else max(0, self._credit - 1)
+        self._input_bytes = flight.input_size // count
+        if len(outcome.items):  # what a filter let none of through says nothing of their size
+            self._output_bytes = size // len(outcome.items)
+        most = min(_TASK_SECONDS * count / total, _LARGEST_TASK)
+        growth = 8 * count if self._output_bytes else 2 * count
+        self._task_items = max(1, int(min(most, max(self._task_items, growth))))

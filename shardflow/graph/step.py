@@ -1,0 +1,54 @@
+"""The contract of a stage that holds items or changes their number."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardflow.graph.memory import Ledger
+from shardflow.graph.node import Node
+from shardflow.graph.resharding import Resharding
+from shardflow.graph.states import State, States
+
+OpenUpstream = Callable[[int, States | None], Node]  # takes an epoch
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a node knows of the chain that it is part of."""
+
+    epoch: int
+    key: int  # a hash of the seed, epoch, rank and stage, from which it draws
+    counted: bool  # `skip` and `limit` may be used upstream
+    endless: bool  # the upstream never ends
+    worker: tuple[int, int]  # which of how many DataLoader workers, where the stream has been split among them
+    readers: int  # the ranks and DataLoader workers that divide the data
+    period: int  # the epochs after which the lengths of this rank's shares repeat
+    sources: int  # more than 1 after a mix
+    ledger: Ledger
+    pull_bytes: int  # how much it may pull beyond what it needs
+    counts: Counter[str]  # for `stats()`
+
+
+class Step:
+    """The frozen description of such a stage. It runs in the loader's own thread, as a `Node` with a state."""
+
+    counted = False  # its output count follows from its input count, and its node has `left` and `skip`
+    remakes = True  # a `shuffle(n)` after it needs a buffer, since the plan cannot reach its outputs
+
+    def signature(self) -> str:
+        """What must be the same for a state to load."""
+        raise NotImplementedError
+
+    def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
+        """Its node, fresh or going on from what that node's `save` gave."""
+        raise NotImplementedError
+
+    def reshard(self, resharding: Resharding) -> tuple[State, Resharding]:
+        """Its state on the new rank, and what is left to deal upstream."""
+        raise NotImplementedError
+
+    def build(self, open_upstream: OpenUpstream, states: States | None, setting: Setting) -> Node:
+        """The chain up to its node. Only a step that opens its upstream more than once overrides this."""
+        if states is None:
+            return self.open(open_upstream(setting.epoch, None), None, setting)
+        return self.open(open_upstream(setting.epoch, states[:-1]), states[-1], setting)

@@ -1,0 +1,113 @@
+"""From the saved entries of some ranks to this rank's position. What cannot be made exact is refused."""
+
+import math
+
+from shardflow.errors import StateError
+from shardflow.execute import chain
+from shardflow.execute.outputs import Point
+from shardflow.graph.program import Program
+from shardflow.graph.resharding import Remainder, Resharding
+from shardflow.graph.snapshots import Snapshot
+from shardflow.graph.states import States, reading
+from shardflow.passes.end_policy import needs_agreement
+from shardflow.passes.position import Position
+from shardflow.passes.saving import Saved
+from shardflow.plan.split import Layout
+
+
+def restore(entries: list[Saved], program: Program, layout: Layout) -> Position:
+    with reading():
+        choose = _choose_shared if program.shared else _choose_own
+        saved = choose(entries, program, layout)
+        for states in (saved.nodes, saved.lap):
+            chain.open_idle(program, layout, saved.origin, states)  # each node checks its own
+        point = Point(saved.origin, Snapshot.of(saved.nodes), 0, saved.lap is not None, Snapshot.of(saved.lap))
+    return Position(program.endless[-1], saved.epoch, saved.step, point, saved.follows, loaded=True)
+
+
+def _leader(entries: list[Saved]) -> Saved:
+    """The furthest of those that are still in the earliest epoch."""
+    return min(entries, key=lambda saved: (saved.epoch, -saved.step))
+
+
+def _has_finished(saved: Saved, leader: Saved, program: Program) -> bool:
+    return saved.epoch == leader.epoch + 1 and saved.nodes is None and not program.endless[-1]
+
+
+def _places(entries: list[Saved]) -> str:
+    places = sorted({(saved.epoch, saved.step) for saved in entries})
+    return ", ".join(f"epoch {epoch} step {step}" for epoch, step in places[:8])
+
+
+def _choose_shared(entries: list[Saved], program: Program, layout: Layout) -> Saved:
+    """Such an entry says where all ranks are, which is true only if they were saved in step."""
+    leader = _leader(entries)
+    others = [saved for saved in entries if saved._replace(follows=leader.follows, layout=leader.layout) != leader]
+    if not others:
+        return leader
+    for saved in entries:
+        if saved.layout == layout:
+            return saved
+    if program.options.uneven == "keep" and all(_has_finished(saved, leader, program) for saved in others):
+        # The last ranks have the shortest shares, and may have ended a step before the others.
+        world_size = leader.layout.world_size if leader.layout else len(entries)
+        first_short = Layout(world_size - len({saved.layout or id(saved) for saved in others}), world_size)
+        if not chain.open_idle(program, first_short, leader.origin, leader.nodes).left():
+            return leader
+    raise StateError(
+        f"the ranks' states were saved at different steps ({_places(entries)}), and such states go on exactly only at "
+        "the same world size, each on its own rank: load what loader.gather_states() gave, or states[rank]. "
+        "To change the world size, save all ranks at the same step"
+    )
+
+
+def _choose_own(entries: list[Saved], program: Program, layout: Layout) -> Saved:
+    leader = _leader(entries)
+    by_layout = {saved.layout: saved for saved in entries if saved.layout}
+    assert leader.layout
+    world_size = leader.layout.world_size
+    # At an epoch's start all ranks are alike, except that with uneven="keep" others may not have got there yet.
+    at_start = all(saved.nodes is None and saved.epoch == leader.epoch for saved in entries)
+    if at_start and (program.options.uneven != "keep" or len(by_layout) == world_size):
+        return leader
+    if any(other.world_size != world_size for other in by_layout):
+        raise StateError("the states come from jobs of different sizes")
+    if len({(saved.layout, saved.epoch, saved.step) for saved in entries}) > len(by_layout):
+        raise StateError(f"the list has several states of one rank ({_places(entries)})")
+    one_epoch = all(saved.epoch == leader.epoch for saved in entries)
+    if layout in by_layout and (one_epoch or not needs_agreement(program, layout)):
+        return by_layout[layout]
+    if len(by_layout) < world_size:
+        raise StateError(
+            f"this is the state of rank {', '.join(str(other.rank) for other in sorted(by_layout))} of {world_size}, "
+            f"and cannot serve rank {layout.rank} of {layout.world_size}: in this pipeline each rank has a position "
+            "of its own. Save loader.gather_states(), called on every rank, and load that list"
+        )
+    return leader._replace(nodes=_deal(by_layout, leader, program, layout), lap=None)
+
+
+def _deal(by_layout: dict[Layout, Saved], leader: Saved, program: Program, layout: Layout) -> States:
+    """This rank's part of what all the earlier ranks had left."""
+    remainders = []
+    for old, saved in sorted(by_layout.items()):
+        if saved.origin == leader.origin:
+            remainders.append(Remainder(old, saved.origin, saved.nodes))
+        elif not _has_finished(saved, leader, program):
+            raise StateError(
+                f"the ranks' states were not saved at the same point ({_places(list(by_layout.values()))}), so they "
+                "go on only at the same world size; save all ranks in the same epoch"
+            )
+    finished = len(remainders) < len(by_layout)
+
+    def states_of(rank: int) -> States:
+        return chain.reshard(program, Resharding(remainders, Layout(rank, layout.world_size), leader.origin, finished))
+
+    # A pipeline with a length has no agreement on its end, so the dealing must leave all ranks equal steps.
+    if program.options.uneven != "keep" and chain.length(program, layout) not in (None, math.inf):
+        ends = [Layout(rank, layout.world_size) for rank in (0, layout.world_size - 1)]
+        if len({chain.open_idle(program, end, leader.origin, states_of(end.rank)).left() for end in ends}) > 1:
+            raise StateError(
+                f"what this pipeline's take had left cannot be dealt to {layout.world_size} ranks in equal steps. "
+                "Resume at the same world size; with take as the last stage, or steps_per_epoch, any size would do"
+            )
+    return states_of(layout.rank)

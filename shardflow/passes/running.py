@@ -1,0 +1,66 @@
+"""One pass of a Loader, from its first batch to whatever ends it."""
+
+import math
+from collections.abc import Callable, Generator
+from typing import Any
+
+from shardflow.passes.board import RankError
+from shardflow.passes.cursor import Cursor
+from shardflow.passes.end_policy import EndPolicy
+
+
+def run_pass(
+    cursor: Cursor, policy: EndPolicy, steps_per_epoch: int | None, finish: Callable[[Any], Any] | None
+) -> Generator[Any, None, None]:
+    """The batches of the pass that the cursor has just begun. `finish` is applied to each."""
+    position = cursor.position
+    this = cursor.running
+    most = steps_per_epoch - position.step if steps_per_epoch else math.inf
+    handed = 0
+    finished = False
+    cursor.meter.start()
+    try:
+        while not finished:
+            if cursor.running is not this:
+                raise RuntimeError("this pass is over: the loader has since been closed, moved, or iterated again")
+            if handed >= most or not policy.more(handed):
+                _finish(cursor)
+                return
+            *item, last = cursor.take(finish)
+            handed += 1
+            cursor.meter.batches += 1
+            finished = handed == most or (last and policy.ends_with_chain)
+            if finished:  # now, since some trainers never ask for more
+                _finish(cursor)
+            yield item.pop()  # kept here, it would live on while the loop waits for the next
+    except GeneratorExit:
+        if cursor.running is this:
+            _drop(cursor)
+        raise
+    except BaseException as error:
+        if cursor.running is this:
+            cursor.move(cursor.position.failed())
+            if not isinstance(error, RankError):
+                policy.fail()
+            _stop(cursor)
+        raise
+    finally:
+        policy.close()
+
+
+def _finish(cursor: Cursor) -> None:
+    cursor.move(cursor.position.finished())
+    cursor.meter.stop()
+
+
+def _drop(cursor: Cursor) -> None:
+    cursor.move(cursor.position.dropped())
+    latest = cursor.position.latest
+    assert latest
+    if latest.is_peek or not latest.finished:
+        _stop(cursor)
+
+
+def _stop(cursor: Cursor) -> None:
+    cursor.meter.stop()
+    cursor.close()

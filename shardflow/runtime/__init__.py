@@ -1,1 +1,0 @@
-"""Running a pipeline: read-ahead, pools, the ranks' agreement, the device copy and statistics."""

@@ -1,0 +1,1 @@
+"""Where items come from: indexed shards, streamed shards, a dataset, or a mix of other pipelines."""

@@ -1,0 +1,204 @@
+"""A window's samples in their final order. Blocks are put in from any thread, and chunks are taken off the front.
+
+Only the wanted fields are kept, and their memory is given back as they are taken, to make room for the next window.
+"""
+
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardflow import native
+from shardflow.archive.block import Block, Spans
+from shardflow.archive.slices import SPAN_BYTES, Slices
+from shardflow.batches import columns
+from shardflow.batches.chunk import Address, Chunk, Provenance
+from shardflow.batches.columns import Column
+from shardflow.deferred import Deferred, cached
+from shardflow.errors import Failure
+from shardflow.graph.memory import Account, Allowance
+
+TIERS = 8  # equal runs of slots. Small values share a buffer for each block and tier, which is freed with its tier
+_LARGE = 16 << 10  # from this mean size on, each value is an object of its own
+_SLOT_BYTES = 64  # about what a seed, a key and a place take
+_FIELD_BYTES = SPAN_BYTES + 8
+
+
+def fitting_cuts(sizes: np.ndarray, room: int) -> Iterator[tuple[int, int]]:
+    """Cut slots of these sizes into runs that fit the room, or have one slot."""
+    ends = np.append(0, sizes.cumsum())
+    start = 0
+    while start < len(sizes):
+        stop = max(start + 1, int(np.searchsorted(ends, ends[start] + room, "right")) - 1)
+        yield start, stop
+        start = stop
+
+
+class _Field:
+    """Small values are cut only when they are taken, so that they are made, decoded and freed in the CPU's cache."""
+
+    def __init__(self, count: int, blocks: int, tiers: int) -> None:
+        self._tiers = tiers
+        self._buffers = [b""] * (blocks * tiers)
+        self._spans = bytearray(b"\xff") * (count * SPAN_BYTES)  # -1 where the value is in `_ready`
+        self._ready = np.empty(count, object)  # None where the sample lacks the field
+        self._spread: list[int] = []  # how many values of each block are in buffers
+
+    def put(self, number: int, block: Block, name: str, picks: np.ndarray | slice, slots: np.ndarray) -> np.ndarray:
+        """Gives the number of bytes kept for each slot."""
+        column = block.columns[name]
+        if not isinstance(column, Spans) or not native.extension:
+            values = np.fromiter(block.column(name), object, len(block))[picks]
+            self._ready[slots] = values
+            return np.array([len(value or b"") for value in values.tolist()], np.int64)
+        rows = np.empty((len(slots), 3), np.int64)
+        rows[:, 0] = slots
+        rows[:, 1] = column.lows[picks]
+        rows[:, 2] = column.highs[picks]
+        sizes = rows[:, 2] - rows[:, 1]
+        if block.gaps:
+            rows = rows[rows[:, 1] >= 0]
+        if len(column.data) >= _LARGE * len(block) and sizes.sum() >= _LARGE * len(rows):
+            slots = rows[:, 0].copy()
+            rows[:, 0] = 0
+            kept = native.extension.cut([column.data], rows.tobytes())
+            self._ready[slots] = np.fromiter(kept, object, len(kept))
+        else:
+            first = number * self._tiers
+            kept = native.extension.spread(column.data, rows.tobytes(), self._spans, self._tiers, first)
+            self._buffers[first : first + self._tiers] = kept
+            self._spread.append(len(rows))
+        return sizes
+
+    @cached
+    def _all_spread(self) -> bool:
+        return sum(self._spread) == len(self._ready)
+
+    def take(self, slots: slice) -> list[Any] | Slices:
+        spans = bytes(self._spans[slots.start * SPAN_BYTES : slots.stop * SPAN_BYTES])
+        if self._all_spread:
+            return Slices(self._buffers, spans)
+        values = self._ready[slots].tolist()
+        self._ready[slots] = None
+        if self._spread:
+            rows = np.frombuffer(spans, np.int64).reshape(-1, 3)
+            uncut = np.flatnonzero(rows[:, 0] >= 0)
+            for i, value in zip(uncut.tolist(), Slices(self._buffers, rows[uncut].tobytes())):
+                values[i] = value
+        return values
+
+    def free(self, tier: int) -> None:
+        self._buffers = self._buffers.copy()  # chunks on their way keep the old list
+        self._buffers[tier :: self._tiers] = [b""] * (len(self._buffers) // self._tiers)
+
+
+class _Labels:
+    """Where each slot's sample came from, worked out for the whole window once something asks."""
+
+    def __init__(self, count: int, blocks: int) -> None:
+        self._count = count
+        self._lock = threading.Lock()
+        self.blocks: list[Any] = [None] * blocks  # each one's shard, keys, starts, picks and slots
+
+    @cached
+    def _table(self) -> np.ndarray:
+        table = np.empty((2, self._count), object)
+        for shard, keys, _, picks, slots in self.blocks:
+            table[0, slots] = shard
+            table[1, slots] = np.fromiter(keys, object, len(keys))[picks]
+        return table
+
+    @cached
+    def _starts(self) -> np.ndarray:
+        table = np.empty(self._count, np.int64)
+        for *_, starts, picks, slots in self.blocks:
+            table[slots] = starts[picks]
+        return table
+
+    def shards(self, slots: slice) -> list[str]:
+        with self._lock:  # or each thread that asks early would make the table
+            return self._table[0, slots].tolist()
+
+    def keys(self, slots: slice) -> list[str]:
+        with self._lock:
+            return self._table[1, slots].tolist()
+
+    def provenances(self, slots: slice) -> list[Provenance]:
+        return list(zip(self.shards(slots), self.keys(slots), self._starts[slots].tolist()))
+
+
+class WindowBuffer:
+    """Has a slot for each of `seeds`, filled from a known number of blocks. It reports to `account` what it holds."""
+
+    def __init__(self, seeds: np.ndarray, blocks: int, account: Account) -> None:
+        self.seeds = seeds
+        self._account = account
+        self._labels = _Labels(len(seeds), blocks)
+        self._tiers = TIERS if blocks > 1 else 1
+        self._freed = 0
+        self._field_names: list[Sequence[str]] = [()] * blocks
+        self._sizes = np.zeros(len(seeds), np.int64)
+        self._fields: dict[str, _Field] = {}
+        self._failures: dict[int, Failure] = {}
+        self._gaps = False
+        self._names: list[str] | None = None
+        self.taken = 0
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    def put(self, number: int, block: Block, picks: np.ndarray | None, slots: np.ndarray) -> None:
+        """Put the samples `picks` of block `number`, or all of its samples, in `slots`."""
+        chosen = slice(None) if picks is None else picks
+        self._labels.blocks[number] = block.shard, block.keys, block.starts, chosen, slots
+        self._field_names[number] = tuple(block.columns)
+        sizes = np.full(len(slots), _SLOT_BYTES + _FIELD_BYTES * len(block.columns))
+        for name in self._field_names[number]:
+            field = self._fields.get(name) or self._fields.setdefault(
+                name, _Field(len(self), len(self._field_names), self._tiers)
+            )
+            sizes += field.put(number, block, name, chosen, slots)
+        self._sizes[slots] = sizes
+        self._account.add(int(sizes.sum()))
+        if block.gaps:
+            self._gaps = True
+        if block.failures:
+            pairs = zip(slots.tolist(), np.arange(len(block))[chosen].tolist())
+            self._failures |= {slot: block.failures[i] for slot, i in pairs if i in block.failures}
+
+    @property
+    def share_held(self) -> float:
+        return 1 - self._freed / self._tiers
+
+    def fitting(self, allowance: Allowance) -> int:
+        """How many of the next samples the allowance admits."""
+        ends = self._sizes[self.taken : self.taken + allowance.items].cumsum()
+        if ends[-1] <= allowance.size:
+            return len(ends)
+        return max(1, int(np.searchsorted(ends, allowance.size, "right")))
+
+    def take(self, addresses: Sequence[Address]) -> Chunk:
+        """The next samples, one for each address. Only once all blocks are in."""
+        if self._names is None:  # in the blocks' order, not in that of their arrival
+            self._names = list(dict.fromkeys(name for names in self._field_names for name in names))
+            self._gaps |= any(len(names) < len(self._names) for names in self._field_names)
+        count = len(addresses)
+        slots = slice(self.taken, self.taken + count)
+        self.taken = slots.stop
+        keys = Deferred(functools.partial(self._labels.keys, slots), count)
+        shards = Deferred(functools.partial(self._labels.shards, slots), count)
+        provenances = Deferred(functools.partial(self._labels.provenances, slots), count)
+        fields: dict[str, Column] = {name: self._fields[name].take(slots) for name in self._names}
+        while self._freed < slots.stop * self._tiers // len(self):
+            for field in self._fields.values():
+                field.free(self._freed)
+            self._freed += 1
+        items: Column = columns.dicts({"__key__": keys, "__url__": shards, **fields})
+        if self._gaps:
+            items = [{name: value for name, value in row.items() if value is not None} for row in columns.rows(items)]
+        failures = {slot - slots.start: bad for slot, bad in self._failures.items() if slots.start <= slot < slots.stop}
+        size = int(self._sizes[slots].sum())
+        self._account.add(-size)
+        return Chunk(items, addresses, self.seeds[slots], provenances, size, failures, keys)
