@@ -101,6 +101,7 @@ class Index:
     """A checked index. It stays as small as its file, and positions are worked out for a run at a time."""
 
     def __init__(self, data: bytes, name: str) -> None:
+        self.file_size = len(data)
         try:
             content = msgpack.unpackb(data, unicode_errors="surrogateescape")
             if content["format"] != _FORMAT:

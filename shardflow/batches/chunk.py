@@ -15,6 +15,8 @@ from shardflow.errors import Failure
 Address = Any  # graph/addresses.py has its forms
 Provenance = tuple[str, str, int | None]  # the shard, key and offset of an item's first sample
 
+_SMALLEST_ITEM = 512  # as objects of its own, with its address and provenance
+
 
 class Item(NamedTuple):
     """One item of a chunk, for the stages that handle them one by one."""
@@ -65,7 +67,7 @@ class Chunk:
         return self.known_keys or Deferred(lambda: [provenance[1] for provenance in provenances], len(provenances))
 
     def split(self) -> list[Item]:
-        sizes = itertools.repeat(self.size // len(self))
+        sizes = itertools.repeat(max(_SMALLEST_ITEM, self.size // len(self)))
         return list(map(Item, columns.rows(self.items), self.addresses, self.seeds.tolist(), self.provenances, sizes))
 
     @staticmethod

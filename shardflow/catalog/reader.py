@@ -20,6 +20,7 @@ from shardflow.storage import urls
 from shardflow.storage.cache import CachedDownload
 from shardflow.storage.store import Download, Info
 
+INDEXED_SAMPLES = GROUP * 5 // 4
 _FEWEST_INDEXES = 20  # more than the spans in a lane, so that a few giant shards do not evict each other
 
 
@@ -31,13 +32,14 @@ class Reader:
         shards: ShardSet,
         stop: threading.Event | None = None,
         counts: Counter[str] | None = None,
-        indexed_samples: int = GROUP * 5 // 4,
+        indexed_samples: int = INDEXED_SAMPLES,
     ) -> None:
         self._set, self._most = shards, indexed_samples
         self._storage = shards.storage.scoped(stop or threading.Event(), Counter() if counts is None else counts)
         self._indexes: OrderedDict[int, Index] = OrderedDict()
         self._infos: dict[str, Info] = {}
         self._held = 0
+        self.index_bytes = 0
         self._lock = threading.Lock()
         self._turns: dict[object, threading.Lock] = {}
 
@@ -56,11 +58,15 @@ class Reader:
             if index is None:
                 index = self._load_index(self._set.table.shards[number])
             with self._lock:
-                self._held += 0 if number in self._indexes else len(index)
+                if number not in self._indexes:
+                    self._held += len(index)
+                    self.index_bytes += index.file_size
                 self._indexes[number] = index
                 self._indexes.move_to_end(number)
                 while self._held > self._most and len(self._indexes) > _FEWEST_INDEXES:
-                    self._held -= len(self._indexes.popitem(last=False)[1])
+                    _, oldest = self._indexes.popitem(last=False)
+                    self._held -= len(oldest)
+                    self.index_bytes -= oldest.file_size
             return index
 
     def _load_index(self, shard: Shard) -> Index:

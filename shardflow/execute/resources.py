@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shardflow.archive.index import Index
 from shardflow.catalog.dataset import ShardSet
-from shardflow.catalog.reader import Reader
+from shardflow.catalog.reader import INDEXED_SAMPLES, Reader
 from shardflow.execute.failures import FailureBudget
 from shardflow.execute.settings import Settings
 from shardflow.execute.stats import Meter
 from shardflow.execute.workers import Workers
-from shardflow.graph.memory import Ledger
+from shardflow.graph.memory import Account, Ledger
 from shardflow.graph.program import Program
 from shardflow.graph.step import Step
 from shardflow.limits import MiB
@@ -26,6 +27,7 @@ log = logging.getLogger("shardflow")
 
 LARGEST_PULL = 8 * MiB
 _REMOTE_READS = 32
+_INDEX_BYTES_A_SAMPLE = 40
 
 
 class Resources:
@@ -65,13 +67,24 @@ class Resources:
 
         self._io: Threads | None = None
         self._readers: dict[int, Reader] = {}
+        self._index_accounts: dict[int, Account] = {}
         self._copied = 0
         self._copy_done = threading.Condition()
 
     def reader(self, shards: ShardSet) -> Reader:
         if id(shards) not in self._readers:
-            self._readers[id(shards)] = Reader(shards, self.stop, self.meter.counts)
+            # Each source keeps a group's indexes, unless many sources would take an eighth of the budget for them.
+            samples = max(INDEXED_SAMPLES, self.settings.memory // 8 // _INDEX_BYTES_A_SAMPLE) // self.windows
+            self._readers[id(shards)] = Reader(shards, self.stop, self.meter.counts, min(samples, INDEXED_SAMPLES))
+            self._index_accounts[id(shards)] = Account(self.ledger)
         return self._readers[id(shards)]
+
+    def index(self, shards: ShardSet, number: int) -> Index:
+        """Safe in an I/O thread, once `reader` has been called for these shards."""
+        reader = self._readers[id(shards)]
+        index = reader.index(number)
+        self._index_accounts[id(shards)].set(reader.index_bytes)
+        return index
 
     def fetch(self, read: Callable[[], Any]) -> Task:
         """Run a read in an I/O thread."""

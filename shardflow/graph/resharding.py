@@ -36,6 +36,7 @@ class Resharding:
     epoch: int  # at which it opens the node; earlier epochs' remainders are served within that one
     finished: bool = False  # some rank had used up all of that epoch, and so has no remainder
     waiting: Sequence[Address] = ()  # this node's outputs that the new rank was dealt by the nodes after it
+    even: bool = False  # the ranks must be left with equal counts, which dealing what they held did not give
 
     def largest(self, counter: str) -> int:
         """The furthest that any rank had got with a counter."""

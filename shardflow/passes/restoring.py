@@ -1,6 +1,7 @@
 """From the saved entries of some ranks to this rank's position. What cannot be made exact is refused."""
 
 import math
+from dataclasses import replace
 
 from shardflow.errors import StateError
 from shardflow.execute import chain
@@ -97,17 +98,24 @@ def _deal(by_layout: dict[Layout, Saved], leader: Saved, program: Program, layou
                 f"the ranks' states were not saved at the same point ({_places(list(by_layout.values()))}), so they "
                 "go on only at the same world size; save all ranks in the same epoch"
             )
-    finished = len(remainders) < len(by_layout)
-
-    def states_of(rank: int) -> States:
-        return chain.reshard(program, Resharding(remainders, Layout(rank, layout.world_size), leader.origin, finished))
-
+    resharding = Resharding(remainders, layout, leader.origin, finished=len(remainders) < len(by_layout))
     # A pipeline with a length has no agreement on its end, so the dealing must leave all ranks equal steps.
-    if program.options.uneven != "keep" and chain.length(program, layout) not in (None, math.inf):
-        ends = [Layout(rank, layout.world_size) for rank in (0, layout.world_size - 1)]
-        if len({chain.open_idle(program, end, leader.origin, states_of(end.rank)).left() for end in ends}) > 1:
+    has_length = program.options.uneven != "keep" and chain.length(program, layout) not in (None, math.inf)
+    if has_length and not _leaves_equal_steps(resharding, program):
+        resharding = replace(resharding, even=True)
+        if not _leaves_equal_steps(resharding, program):
             raise StateError(
                 f"what this pipeline's take had left cannot be dealt to {layout.world_size} ranks in equal steps. "
                 "Resume at the same world size; with take as the last stage, or steps_per_epoch, any size would do"
             )
-    return states_of(layout.rank)
+    return chain.reshard(program, resharding)
+
+
+def _leaves_equal_steps(resharding: Resharding, program: Program) -> bool:
+    """The first rank is dealt the most of everything, and the last the least."""
+    world_size = resharding.layout.world_size
+    steps = set()
+    for layout in (Layout(0, world_size), Layout(world_size - 1, world_size)):
+        states = chain.reshard(program, replace(resharding, layout=layout))
+        steps.add(chain.open_idle(program, layout, resharding.epoch, states).left())
+    return len(steps) == 1

@@ -119,7 +119,7 @@ class Piece:
 
     def _read(self, read: _Read) -> None:
         shard, samples, slots = read.run
-        index = self._reader.index(shard)
+        index = self._resources.index(self._shards, shard)
         first = int(samples[0])
         stop = int(samples[-1]) + 1
         edges = np.array([first, stop, first - first % read.step, stop + -stop % read.step])

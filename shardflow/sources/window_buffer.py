@@ -179,6 +179,13 @@ class WindowBuffer:
             return len(ends)
         return max(1, int(np.searchsorted(ends, allowance.size, "right")))
 
+    def _free_tier(self) -> None:
+        for field in self._fields.values():
+            field.free(self._freed)
+        start, stop = (-(-tier * len(self) // self._tiers) for tier in (self._freed, self._freed + 1))
+        self._account.add(-int(self._sizes[start:stop].sum()))
+        self._freed += 1
+
     def take(self, addresses: Sequence[Address]) -> Chunk:
         """The next samples, one for each address. Only once all blocks are in."""
         if self._names is None:  # in the blocks' order, not in that of their arrival
@@ -192,13 +199,10 @@ class WindowBuffer:
         provenances = Deferred(functools.partial(self._labels.provenances, slots), count)
         fields: dict[str, Column] = {name: self._fields[name].take(slots) for name in self._names}
         while self._freed < slots.stop * self._tiers // len(self):
-            for field in self._fields.values():
-                field.free(self._freed)
-            self._freed += 1
+            self._free_tier()
         items: Column = columns.dicts({"__key__": keys, "__url__": shards, **fields})
         if self._gaps:
             items = [{name: value for name, value in row.items() if value is not None} for row in columns.rows(items)]
         failures = {slot - slots.start: bad for slot, bad in self._failures.items() if slots.start <= slot < slots.stop}
         size = int(self._sizes[slots].sum())
-        self._account.add(-size)
         return Chunk(items, addresses, self.seeds[slots], provenances, size, failures, keys)

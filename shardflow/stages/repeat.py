@@ -56,7 +56,9 @@ class Repeat(Step):
             remainders.append(replace(remainder.upstream(), epoch=first + begun))
             remainders += [Remainder(remainder.layout, first + number, None) for number in later]
         epoch = self.upstream_epoch(resharding.epoch, furthest)
-        return {"round": furthest}, Resharding(remainders, resharding.layout, epoch, finished)
+        return {"round": furthest}, replace(
+            resharding, remainders=remainders, epoch=epoch, finished=finished, waiting=()
+        )
 
 
 class _Repeating(Node):

@@ -30,9 +30,12 @@ class Take(Step):
     def reshard(self, resharding: Resharding) -> tuple[State, Resharding]:
         """Each new rank goes on from the furthest count. What a rank had left of earlier epochs lay beyond the cut."""
         current = [remainder for remainder in resharding.remainders if remainder.epoch == resharding.epoch]
-        # Items that were only waiting count on the rank that now has them, so that all ranks end together.
-        handed = max(read_count(remainder.own, "taken") - len(remainder.waiting) for remainder in current)
-        return {"taken": max(0, handed) + len(resharding.waiting)}, replace(resharding, remainders=current).upstream()
+        resharding = replace(resharding, remainders=current)
+        taken = resharding.largest("taken")
+        if resharding.even:  # items that were only waiting count on the rank that now has them
+            handed = max(read_count(remainder.own, "taken") - len(remainder.waiting) for remainder in current)
+            taken = max(0, handed) + len(resharding.waiting)
+        return {"taken": taken}, resharding.upstream()
 
 
 def worker_slice(upstream: Node, state: State | None, length: int, worker: int, workers: int) -> Node:
