@@ -96,8 +96,8 @@ def _name(path: bytes) -> str:
 def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0, announce: bool = False) -> Iterator[Member]:
     """The files of a TAR whose `stream` stands at byte `offset`, the start of a member.
 
-    With `announce`, a large file is given once without its data before that is read, so that whoever waits for the
-    end of a sample need not hold the next one's bytes too.
+    With `announce`, a large file is first given without its data, and with its end in the place of the data's start.
+    Whoever waits for the end of a sample then need not hold the next one's bytes too.
     """
 
     def error(position: int, cause: str) -> ShardError:
@@ -149,7 +149,7 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0, announce
         if len(buffer) - at < length:
             data = b""
             if announce and size >= _READ and kind in _REGULAR:
-                yield _name(_path(header, overrides)), start, base + at + 512, data, ANNOUNCED
+                yield _name(_path(header, overrides)), start, base + at + 512 + size, data, ANNOUNCED
             buffer, base, at = _fill(stream, buffer[at:], length, -size % 512), base + at, 0
             if len(buffer) < 512 + size:
                 name = header[:100].partition(b"\0")[0].decode(errors="replace")

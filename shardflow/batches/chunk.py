@@ -15,7 +15,7 @@ from shardflow.errors import Failure
 Address = Any  # graph/addresses.py has its forms
 Provenance = tuple[str, str, int | None]  # the shard, key and offset of an item's first sample
 
-_SMALLEST_ITEM = 512  # as objects of its own, with its address and provenance
+_ITEM_OVERHEAD = 512  # for objects of its own, its address and its provenance
 
 
 class Item(NamedTuple):
@@ -67,7 +67,7 @@ class Chunk:
         return self.known_keys or Deferred(lambda: [provenance[1] for provenance in provenances], len(provenances))
 
     def split(self) -> list[Item]:
-        sizes = itertools.repeat(max(_SMALLEST_ITEM, self.size // len(self)))
+        sizes = itertools.repeat(_ITEM_OVERHEAD + self.size // len(self))
         return list(map(Item, columns.rows(self.items), self.addresses, self.seeds.tolist(), self.provenances, sizes))
 
     @staticmethod

@@ -17,16 +17,18 @@ class Pass:
     dropped: bool = False  # its iterator was let go, or the loader closed, before StopIteration
 
     @property
+    def is_glance(self) -> bool:
+        return self.asked is Asked.GLANCE and self.handed <= 1
+
+    @property
     def is_peek(self) -> bool:
         """Whether the caller only looked at the first batch, as `next(iter(loader))` does.
 
         Such a pass does not use up its epoch. In mid-epoch, though, one turn of a loop is a step like any other: the
         unbroken run would have been many batches into its pass.
         """
-        if self.handed > 1:
-            return False
-        if self.asked is Asked.GLANCE:
-            return True
+        if self.is_glance or self.handed > 1:
+            return self.is_glance
         mid_epoch = self.before.step > 0
         if self.finished:
             return self.dropped and not mid_epoch
@@ -83,6 +85,8 @@ class Position:
     def begun(self, asked: Asked) -> "Position":
         """The first batch of a pass was asked for. The pass is finished at once if its epoch is spent."""
         before = self.settled()
+        if before.spent and asked is Asked.GLANCE:
+            return before
         latest = Pass(before, asked, finished=before.spent)
         return replace(before, latest=latest, loaded=False, started=True, spent=False)
 
@@ -97,10 +101,15 @@ class Position:
         return replace(self, point=replace(self.point, padding=True))
 
     def finished(self) -> "Position":
+        assert self.latest
+        if self.latest.is_glance and not self.latest.handed:
+            return self.latest.before
         return self._next_epoch(follows=True)._with_pass(finished=True)
 
     def dropped(self) -> "Position":
-        return self._with_pass(dropped=True)
+        """A glance is undone at once. Any other pass may be a last step before a save, so it stands until settled."""
+        assert self.latest
+        return self.latest.before if self.latest.is_glance else self._with_pass(dropped=True)
 
     def closed(self) -> "Position":
         """Closing the loader in mid-pass is a `break`."""

@@ -56,8 +56,7 @@ def _finish(cursor: Cursor) -> None:
 def _drop(cursor: Cursor) -> None:
     cursor.move(cursor.position.dropped())
     latest = cursor.position.latest
-    assert latest
-    if latest.is_peek or not latest.finished:
+    if not latest or latest.is_peek or not latest.finished:
         _stop(cursor)
 
 

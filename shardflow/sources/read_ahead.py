@@ -60,7 +60,9 @@ class ReadAhead:
         resources = self._resources
         shuffling = self._planner.shuffling
         window = max(self._pieces[0].size, shuffling.window_bytes if shuffling.permute else 0)
-        allowed = min(resources.read_bytes, window + resources.lead_bytes)
+        one_read = self._pieces[0].size // len(self._pieces[0].runs)
+        # A read is there twice for a while, and malloc keeps some of that.
+        allowed = min(resources.read_bytes - 2 * one_read, window + resources.lead_bytes)
         owner = self if self._unplanned else following() or self
         pieces = [*self._pieces, *(owner._pieces if owner is not self else ())]
         held = sum(piece.held() for piece in pieces)

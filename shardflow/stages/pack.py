@@ -202,8 +202,10 @@ class _Packing(PiecewiseNode):
         items = self.upstream.derive([span[0] for _, spans in addresses for span in spans], trial).split()
         documents = map(self._step.document, items)
         rows = [[(next(documents), start, stop) for _, start, stop in spans] for _, spans in addresses]
-        if trial:  # the stand-in's length was not known when it was chosen
-            rows = [[(each, start, min(stop, len(each.tokens))) for each, start, stop in spans] for spans in rows]
+        for spans in rows:
+            document, start, stop = spans[0]
+            if (start, stop) == (0, self._step.length):  # as for a stand-in, whose length was not known when chosen
+                spans[0] = document, 0, min(stop, len(document.tokens))
         if any(stop > len(document.tokens) for spans in rows for document, _, stop in spans):
             raise Lost.because("a document now has fewer tokens")
         return self._step.assemble(rows)

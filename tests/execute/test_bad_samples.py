@@ -83,3 +83,72 @@ def test_a_stale_index_is_never_skipped(tmp_path, count, first, message, opened_
     shutil.copy(numbered(tmp_path / "b", count, first=first) / "shard-000000.tar", folder)
     with pytest.raises(sf.ShardflowError, match=f"shard-000000.tar.*{message}"):
         list(pipe or ids(folder, errors="skip"))
+
+
+def breaks_at(*numbers):
+    """Fails for an item that holds one of these numbers."""
+
+    def check(item):
+        assert not set(numbers) & set(flat(item["tokens"] if isinstance(item, dict) else item))
+        return item
+
+    return check
+
+
+STAND_INS = {
+    "batch": lambda p: p.batch(4),
+    "filter and batch": lambda p: p.filter(lambda s: s[0] % 2).batch(32),
+    "flat_map": lambda p: p.flat_map(lambda s: [s, (s[0] + 1000,)]),
+    "pack": lambda p: p.pack(4),
+    "mix": lambda p: sf.mix({"a": p, "b": p}).take(500),
+    "bucket": lambda p: p.bucket(key=lambda s: s[0] % 3, size=4),
+}
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize("name", STAND_INS)
+def test_a_stand_in_after_a_stage_that_makes_items(tmp_path, name, index):
+    pipe = STAND_INS[name](ids(numbered(tmp_path, 200, 50), index=index, uneven="mask"))
+    sound = plain(list(sf.Loader(pipe, workers=0)))
+    loader = sf.Loader(pipe.map(breaks_at(17), errors="replace").shuffle(3).shuffle(2), workers=0)
+    in_order = plain(list(sf.Loader(pipe.map(breaks_at(17), errors="replace"), mode="thread")))
+    replaced = [(item, valid) for (item, valid), before in zip(in_order, sound) if [item, valid] != before]
+    assert len(in_order) == len(sound) and 1 <= len(replaced) <= 4
+    assert not any(flat([valid for _, valid in replaced]))
+    breaks_at(17)([item["tokens"] if isinstance(item, dict) else item for item, _ in in_order])
+    steps = [(plain(batch), loader.state_dict()) for batch in loader]
+    holding = next(i for i, ((_, valid), _) in enumerate(steps) if not any(flat(valid)))
+    loader.load_state_dict(steps[max(0, holding - 1)][1])
+    assert plain(list(loader)) == [batch for batch, _ in steps[max(1, holding) :]]
+
+
+def test_a_stand_in_is_padding_in_a_masked_row(tmp_path):
+    pipe = ids(numbered(tmp_path, 20, first=1), uneven="mask").map(breaks_at(7), errors="replace").pack(5)
+    rows = list(sf.Loader(pipe, workers=0))
+    assert all(valid for _, valid in rows)
+    tokens = flat([row["tokens"][row["segment_ids"] > 0] for row, _ in rows])
+    assert sorted(tokens) == [n for n in range(1, 21) if n != 7]
+
+
+@pytest.mark.parametrize(("count", "steps"), [(8, 50), (3000, 200)])
+def test_an_endless_stream_does_not_add_up_its_bad_samples_for_ever(count, steps):
+    pipe = sf.from_dataset(range(count), max_errors=3).map(lambda i: 1 // (i % 200), errors="skip")
+    loader = sf.Loader(pipe.batch(1), workers=0, steps_per_epoch=steps)
+    assert [len(list(loader)) for _ in range(8)] == [steps] * 8 and loader.stats()["bad_samples"] > 3
+
+
+@pytest.mark.parametrize("after_the_mix", [False, True])
+def test_each_source_of_a_mix_has_its_own_error_budget(after_the_mix):
+    def run(strict_data, lax_data, weight):
+        def guarded(pipe):
+            return pipe.map(lambda i: 1 // i, errors="skip")
+
+        sources = {"a": sf.from_dataset(strict_data, max_errors=0.05), "b": sf.from_dataset(lax_data, max_errors=0.9)}
+        if not after_the_mix:
+            sources = {name: guarded(pipe) for name, pipe in sources.items()}
+        pipe = sf.mix(sources, {"a": weight, "b": 1})
+        return list(sf.Loader((guarded(pipe) if after_the_mix else pipe).batch(100), workers=0, steps_per_epoch=80))
+
+    assert len(run([1] * 100, [0, 1] * 50, weight=1)) == 80
+    with pytest.raises(sf.ShardflowError, match=r'of the source "a" are bad, which is over max_errors=0.05'):
+        run([0, 1, 1, 1, 1, 1, 1] * 100, [1] * 100, weight=0.1)

@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import shardflow as sf
 from shardflow.passes.shared_epoch import SharedEpoch
 from tests.support.data import damage, flat, ids, numbered, numbered_tars, plain
-from tests.support.ranks import run_ranks
+from tests.support.ranks import python, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital' is deprecated")
 
@@ -123,3 +123,33 @@ def test_stateful_dataloader_resumes_at_every_step(folder, workers, filtered):
     loader = make()
     loader.load_state_dict(finished)
     assert plain(list(loader)) == following
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_workers_split_rounds_of_unequal_length(folder, endless):
+    seen = Counter()
+    for rank in range(2):
+        pipe = ids(folder, rank=rank, world_size=2, uneven="keep")
+        seen.update(flat(list(under((pipe.repeat().take(183) if endless else pipe.repeat(6)).filter(bool), 2))))
+    assert seen == dict.fromkeys(range(61), 6)
+
+
+def test_a_guessed_epoch_on_several_ranks_names_set_epoch(folder, caplog):
+    pipe = ids(folder, rank=0, world_size=2)
+    loader = DataLoader(pipe, batch_size=4)
+    list(loader), list(loader), next(iter(loader))
+    pipe.set_epoch(2)
+    next(iter(loader))
+    assert not caplog.records
+    next(iter(loader)), next(iter(loader))
+    assert len(caplog.records) == 1 and "pipe.set_epoch(epoch)" in caplog.text
+
+
+def test_workers_warn_of_a_guessed_epoch_too(folder):
+    code = f"""
+import shardflow as sf, torch
+loader = torch.utils.data.DataLoader(sf.shards({str(folder)!r}, rank=0, world_size=2), batch_size=None, num_workers=2)
+for _ in range(3):
+    next(iter(loader))
+"""
+    assert python("-c", code).stderr.count("pipe.set_epoch(epoch)") == 1

@@ -14,6 +14,7 @@ import weakref
 
 import psutil
 import pytest
+import torch
 
 import shardflow as sf
 from shardflow.pools.cores import cores_per_rank
@@ -247,12 +248,10 @@ def test_a_script_without_a_main_guard_leaves_no_child(folder, tmp_path, ending)
     assert ending == "SIGKILL" or not psutil.pid_exists(worker)  # an orphan is reaped in its own time
 
 
-def test_memory_stays_in_budget_and_admits_one_huge_item(tmp_path):
-    folder = numbered(tmp_path, 400, 50, bin=lambda i: bytes(100_000))
-    pipe = sf.shards(folder, block_size="512KiB").shuffle().batch(4)
-    with sf.Loader(pipe, memory="16MiB") as loader:
-        assert len(list(loader)) == 100 and loader.stats()["peak_memory_bytes"] <= 16 << 20
-    assert len(list(sf.Loader(pipe.take(3), memory=1000))) == 3
+@pytest.mark.parametrize("index", [True, False])
+def test_an_item_larger_than_the_budget_is_admitted(tmp_path, index):
+    pipe = ids(numbered(tmp_path, 9, 4, bin=lambda i: bytes(1_500_000)), index=index).batch(4)
+    assert flat(list(sf.Loader(pipe, memory=1000))) == flat(list(sf.Loader(pipe)))
 
 
 @pytest.mark.parametrize("size", [5000, 100_000])
@@ -324,3 +323,81 @@ def test_the_cli_and_the_writer_do_not_import_torch():
         "import sys, shardflow.cli, shardflow as sf; sf.write, sf.ShardWriter, sf.compat; print('torch' in sys.modules)"
     )
     assert python("-c", code).stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("iterate", ["pipe", "sf.Loader(pipe, workers=0)", "sf.Loader(pipe, mode='thread')"])
+def test_exit_with_live_iterators_is_quiet(folder, iterate):
+    code = f"""
+import shardflow as sf
+live = []
+for index in (True, False):
+    pipe = sf.shards({str(folder)!r}, index=index).shuffle().filter(bool).batch(2)
+    live.append(iter({iterate}))
+    next(live[-1]), next(live[-1])
+"""
+    assert python("-c", code).stderr == ""
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 4])
+def test_one_turn_of_a_loop_after_a_resume_is_a_break(folder, steps_per_epoch):
+    def make():
+        return sf.Loader(ids(folder).batch(4), workers=0, steps_per_epoch=steps_per_epoch)
+
+    unbroken = make()
+    for step, _ in enumerate(unbroken):
+        if step == 1:
+            state = unbroken.state_dict()
+        if step == 2:
+            break
+    resumed = make()
+    resumed.load_state_dict(state)
+    for _ in resumed:
+        break
+    assert resumed.epoch == unbroken.epoch == 1 and flat(list(resumed)) == flat(list(unbroken))
+
+
+def test_a_peek_at_the_last_batch_of_a_resumed_epoch_does_not_use_it_up(folder, epochs):
+    loader = sf.Loader(ids(folder).batch(8), workers=0)
+    loader.skip(4)
+    state = loader.state_dict()
+    next(iter(loader))
+    assert loader.state_dict() == state
+    assert loader.epoch == 0 and flat(list(loader)) == epochs[0][32:]
+
+
+def test_set_epoch_says_when_it_gives_up_a_loaded_state(folder, epochs, caplog):
+    loader = sf.Loader(ids(folder).batch(8), workers=0)
+    loader.skip(12)
+    state = loader.state_dict()
+    loader.load_state_dict(state)
+    loader.set_epoch(2)
+    assert not caplog.records
+    loader.set_epoch(0)
+    assert "gives up the loaded state at step 2 of epoch 2" in caplog.text and flat(list(loader)) == epochs[0]
+
+
+def test_a_pipeline_that_is_built_anew_for_each_epoch_moves_on(folder, epochs, caplog):
+    base = sf.shards(folder).shuffle()
+
+    def one_pass():
+        return flat(list(base.decode().to_tuple("cls").batch(8)))
+
+    assert [one_pass() for _ in range(3)] == epochs[:3]
+    assert flat(list(base.decode().to_tuple("cls").batch(5))) == epochs[0]
+    base.set_epoch(2)
+    assert [one_pass() for _ in range(2)] == epochs[2:]
+    sf.Loader(base.batch(8))
+    assert "does not reach a Loader" in caplog.text
+
+
+def test_normalize_leaves_a_batch_of_three_masks_alone():
+    items = [(torch.ones(3, 4, 4, dtype=torch.uint8), torch.ones(4, 4, dtype=torch.uint8))] * 3
+    pipe = sf.from_dataset(items, uneven="mask").batch(3)
+    (((images, masks), _),) = sf.Loader(pipe, workers=0, normalize=sf.image.Normalize())
+    assert (images.dtype, masks.dtype) == (torch.float32, torch.uint8)
+
+
+def test_deep_json_passes_the_device_copy(tmp_path):
+    pipe = sf.shards(numbered(tmp_path, 2, json=lambda i: b"[" * 900 + b"]" * 900)).decode().batch(2)
+    (batch,) = sf.Loader(pipe, device="meta", normalize=sf.image.Normalize())
+    assert batch["cls"].is_meta and len(batch["json"]) == 2

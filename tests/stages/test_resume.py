@@ -7,7 +7,7 @@ import pytest
 
 import shardflow as sf
 from tests.support.chains import CHAINS, documents, numbers
-from tests.support.data import damage, flat, jpeg, numbered
+from tests.support.data import damage, flat, jpeg, numbered, plain
 from tests.support.resuming import advance, check_every_step, run_elastic
 
 COUNT = 23
@@ -16,6 +16,11 @@ COUNT = 23
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return numbered(tmp_path_factory.mktemp("resume"), COUNT, 5, jpg=jpeg)
+
+
+@pytest.fixture(scope="module")
+def large_folder(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("large"), 700, 200)
 
 
 def source(folder, kind, **options):
@@ -97,22 +102,36 @@ def test_another_world_size_gets_the_same_remaining_items(folder, name, kind):
 
 
 def test_a_mix_loses_and_repeats_nothing_across_world_sizes(tmp_path):
-    big, small = numbered(tmp_path / "big", 400), numbered(tmp_path / "small", 5, first=1000)
-    seen, states = Counter(), None
-    for world_size, steps in ((2, 5), (8, 2), (3, 4), (1, 10)):
+    """The last job has one rank, so it ends the rounds in order, and each sample has come once for each round."""
+    folders = {"big": numbered(tmp_path / "big", 400), "small": numbered(tmp_path / "small", 5, first=1000)}
+    seen = []
+    states = None
+    for world_size, steps in ((2, 5), (8, 2), (3, 4), (1, 70)):
         saved = []
         for rank in range(world_size):
-            named = {"big": big, "small": small}
-            pipe = sf.mix(
-                {n: numbers(source(f, "indexed", rank=rank, world_size=world_size)) for n, f in named.items()}
-            )
+            layout = {"rank": rank, "world_size": world_size}
+            pipe = sf.mix({name: numbers(source(folder, "indexed", **layout)) for name, folder in folders.items()})
             loader = sf.Loader(pipe.batch(8), workers=0)
             if states:
                 loader.load_state_dict(states)
             batches, state = advance(loader, steps)
-            seen.update(flat(batches))
+            seen += flat(batches)
             saved.append(state)
         states = saved
-    assert max(seen[n] for n in range(400)) == 1
-    small_counts = [seen[n] for n in range(1000, 1005)]
-    assert min(small_counts) > 25 and max(small_counts) - min(small_counts) < 15
+    big = [number for number in seen if number < 400]
+    assert len(big) > 400 and sorted(big[:400]) == list(range(400))
+    small_counts = [seen.count(number) for number in range(1000, 1005)]
+    assert min(small_counts) > 25 and max(small_counts) - min(small_counts) <= 1
+
+
+@pytest.mark.parametrize("kind", ["indexed", "streamed"])
+@pytest.mark.parametrize("name", CHAINS)
+def test_restores_in_data_larger_than_a_chunk(large_folder, name, kind):
+    pipe = sf.shards(large_folder, index=kind == "indexed", block_size=50_000, window_size=300_000, max_errors=0.5)
+    pipe = CHAINS[name](pipe.shuffle().decode())
+    with sf.Loader(pipe, workers=2, mode="thread") as loader:
+        steps = [(plain(batch), loader.state_dict()) for batch in loader]
+    for done in sorted({1, len(steps) // 3, len(steps) * 3 // 4}):
+        with sf.Loader(pipe, workers=0) as loader:
+            loader.load_state_dict(steps[done - 1][1])
+            assert plain(list(loader)) == [batch for batch, _ in steps[done:]]

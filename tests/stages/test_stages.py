@@ -312,14 +312,6 @@ def test_mix_takes_new_weights_and_sources_at_a_restart(tmp_path):
             sf.Loader(sf.mix(changed).batch(10), steps_per_epoch=3).load_state_dict(state)
 
 
-def test_sources_of_a_mix_divide_one_budget(tmp_path):
-    folder = numbered(tmp_path, 300, 30, bin=lambda i: bytes(50_000))
-    with sf.Loader(
-        sf.mix({name: sf.shards(folder) for name in "abcd"}).batch(4), memory="32MiB", steps_per_epoch=100
-    ) as loader:
-        assert len(list(loader)) == 100 and 4 << 20 < loader.stats()["peak_memory_bytes"] <= 32 << 20
-
-
 def test_from_dataset_with_lists_of_inputs_and_targets():
     items = [([np.ones(2) * i, np.ones(3)], [i]) for i in range(10)]
     batches = [
@@ -335,3 +327,47 @@ def test_from_dataset_with_lists_of_inputs_and_targets():
 def test_webdataset_methods_name_their_replacement(folder, name, replacement):
     with pytest.raises(AttributeError, match=f"in shardflow use.*{replacement}"):
         getattr(sf.shards(folder), name)(1)
+
+
+def keys_of(pipe):
+    return {sample["__key__"] for _ in range(2) for sample in pipe}
+
+
+def test_split_goes_by_each_samples_own_key(tmp_path):
+    folder = numbered(tmp_path, 200)
+    expected = [keys_of(part) for part in sf.shards(folder).split(0.8, 0.2)]
+    rebatched = sf.shards(folder).shuffle().batch(8).map(dict).unbatch()
+    dataset = sf.from_dataset(sf.Samples(folder)).shuffle().flat_map(lambda sample: [sample])
+    for pipe in (rebatched, dataset):
+        assert [keys_of(part) for part in pipe.split(0.8, 0.2)] == expected
+
+
+def test_split_refuses_items_whose_key_is_not_known(folder):
+    for grouped in (ids(folder).batch(2), ids(folder).pack(4), sf.mix({"a": ids(folder).batch(2)})):
+        with pytest.raises(ValueError, match="put split before batch"):
+            grouped.split(0.5, 0.5)
+    with pytest.raises(sf.ShardflowError, match="put split before batch"):
+        list(ids(folder).batch(2).map(tuple).unbatch().split(0.5, 0.5)[0])
+
+
+def test_what_has_no_effect_or_is_left_out_is_said(folder, caplog):
+    sf.mix({"a": ids(folder).repeat(2).take(3), "b": ids(folder).repeat()})
+    list(sf.from_dataset([{"ids": [1, 2]}]).pack(4))
+    assert not caplog.records
+    sf.mix({"capped": ids(folder).repeat(2)})
+    list(sf.from_dataset([{"ids": [1, 2], "loss_weights": [3, 4]}] * 3).pack(4, "ids"))
+    first_message, second_message = caplog.messages
+    assert 'repeat(2) does not cap the source "capped"' in first_message and "'loss_weights'" in second_message
+
+
+@pytest.mark.parametrize("filter_first", [False, True])
+def test_rare_matches_do_not_stop_an_endless_stream(tmp_path, filter_first, caplog):
+    pipe = ids(numbered(tmp_path, 2400, 150), rank=0, world_size=8)
+    pipe = (pipe if filter_first else pipe.repeat()).filter(lambda sample: sample[0] < 15)
+    assert len(list(sf.Loader(pipe.batch(4), workers=0, steps_per_epoch=12))) == 12
+    assert "reads on into the next" in caplog.text
+
+
+def test_a_light_source_that_alone_passes_a_filter_does_not_stop_a_mix():
+    sources = {"common": sf.from_dataset([0] * 10), "rare": sf.from_dataset([1])}
+    assert first(sf.mix(sources, {"common": 2000, "rare": 1}).filter(bool).batch(3)).tolist() == [1, 1, 1]

@@ -63,8 +63,8 @@ class Sources:
     def with_default_window(self, seed=0):
         return sf.shards([self.folder] * _COPIES, seed=seed)
 
-    def streamed(self):
-        return sf.shards(sorted(self.folder.glob("*.tar")) * _COPIES, index=False, window_size=self.window)
+    def streamed(self, window=None):
+        return sf.shards(sorted(self.folder.glob("*.tar")) * _COPIES, index=False, window_size=window)
 
     def dataset(self):
         return sf.from_dataset(Blobs(self.size))
@@ -103,7 +103,8 @@ SOURCES = {
     "indexed, shuffled": Chain(lambda s: s.indexed().shuffle().batch(BATCH)),
     "indexed, shuffled in the default window": Chain(lambda s: s.with_default_window().shuffle().batch(BATCH)),
     "streamed": Chain(lambda s: s.streamed().batch(BATCH)),
-    "streamed, shuffled": Chain(lambda s: s.streamed().shuffle().batch(BATCH)),
+    "streamed, shuffled": Chain(lambda s: s.streamed(s.window).shuffle().batch(BATCH)),
+    "streamed, shuffled in a window past the budget": Chain(lambda s: s.streamed(2 * s.budget).shuffle().batch(BATCH)),
 }
 CHAINS = SOURCES | {
     "from_dataset": Chain(lambda s: s.dataset().batch(BATCH)),

@@ -1,0 +1,147 @@
+"""States of ranks that were not in step, at the same and at another world size."""
+
+import json
+from collections import Counter
+
+import pytest
+
+import shardflow as sf
+from shardflow.graph import states as codec
+from tests.support.data import flat, ids, numbered
+from tests.support.ranks import run_ranks
+from tests.support.resuming import advance
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return numbered(tmp_path_factory.mktemp("restoring"), 41)
+
+
+def save(make, steps, **options):
+    """What ranks hand out in these numbers of steps, and their states."""
+    seen = []
+    states = []
+    for rank, count in enumerate(steps):
+        batches, state = advance(sf.Loader(make(rank, len(steps)), workers=0, **options), count)
+        seen += flat(batches)
+        states.append(state)
+    return seen, states
+
+
+def resume(make, states, world_size, **options):
+    loaders = [sf.Loader(make(rank, world_size), workers=0, **options) for rank in range(world_size)]
+    for loader in loaders:
+        loader.load_state_dict(states)
+    return loaders
+
+
+@pytest.mark.parametrize("uneven", ["keep", "pad"])
+@pytest.mark.parametrize("steps", [(8, 3), (3, 99)])
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_plain_list_of_fixed_count_states_at_unequal_steps_is_refused(folder, uneven, steps, world_size):
+    def make(rank, world_size):
+        return ids(folder, rank=rank, world_size=world_size, uneven=uneven).batch(2)
+
+    with pytest.raises(sf.ShardflowError, match=r"different steps.*gather_states"):
+        resume(make, save(make, steps)[1], world_size)
+
+
+def test_gathered_states_at_unequal_steps_go_on_exactly(folder):
+    def job(rank):
+        loader = sf.Loader(ids(folder, uneven="keep").batch(2), workers=0)
+        before, _ = advance(loader, (8, 3)[rank])
+        loader.load_state_dict(loader.gather_states())
+        return flat([before, list(loader)])
+
+    assert sorted(flat(run_ranks(job, 2))) == list(range(41))
+
+
+def test_a_rank_with_a_shorter_share_may_have_finished(folder):
+    def make(rank, world_size):
+        return ids(folder, rank=rank, world_size=world_size, uneven="keep").batch(2)
+
+    seen, states = save(make, (10, 10))
+    assert sorted(seen + flat([list(loader) for loader in resume(make, states, 3)])) == list(range(41))
+
+
+REPEATS = {
+    "twice twice": (lambda pipe: pipe.repeat(2).repeat(2), 4),
+    "three times": (lambda pipe: pipe.repeat(3), 3),
+    "with a buffer between": (lambda pipe: pipe.repeat(2).flat_map(lambda s: [s]).shuffle(3).repeat(3), 6),
+}
+
+
+@pytest.mark.parametrize("name", REPEATS)
+@pytest.mark.parametrize("steps", [(15, 15), (1, 24), (0, 9), (2, 999), (999, 17)])
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_rounds_are_neither_lost_nor_repeated(folder, name, steps, world_size):
+    repeat, rounds = REPEATS[name]
+
+    def make(rank, world_size):
+        pipe = sf.shards(folder, rank=rank, world_size=world_size, uneven="keep").decode().to_tuple("cls")
+        return repeat(pipe.filter(lambda sample: sample[0] >= 8)).batch(2)
+
+    seen, states = save(make, steps)
+    seen += flat([list(loader) for loader in resume(make, states, world_size)])
+    assert Counter(seen) == dict.fromkeys(range(8, 41), rounds)
+
+
+def test_a_state_from_an_epochs_last_step_stays_so_at_another_world_size(folder):
+    def make(rank, world_size):
+        return sf.mix({"a": ids(folder, rank=rank, world_size=world_size)}).batch(2)
+
+    seen, states = save(make, (4, 4), steps_per_epoch=4)
+    (loader,) = resume(make, states, 1, steps_per_epoch=4)
+    loader.set_epoch(0)
+    assert list(loader) == []
+    loader.set_epoch(1)
+    assert len(set(seen + flat(list(loader)))) == 24
+
+
+def test_the_next_epoch_after_a_state_from_mid_pass_goes_on_with_the_stream(folder):
+    def make(rank, world_size):
+        return ids(folder).filter(bool).batch(2)
+
+    seen, states = save(make, (3,), steps_per_epoch=10)
+    (loader,) = resume(make, states, 1, steps_per_epoch=10)
+    loader.set_epoch(1)
+    assert len(set(seen + flat(list(loader)))) == 26
+
+
+@pytest.mark.parametrize("steps", range(1, 9))
+def test_ranks_have_equal_steps_after_a_take_of_a_mix_is_dealt_anew(folder, steps):
+    def make(rank, world_size):
+        return sf.mix({"a": ids(folder, rank=rank, world_size=world_size)}).take(300).map(list).batch(1)
+
+    for world_size in (3, 5):
+        assert len({len(list(loader)) for loader in resume(make, save(make, (steps, steps))[1], world_size)}) == 1
+
+
+def edited(state, change):
+    ((key, text),) = state.items()
+    content = json.loads(text)
+    nodes, lap = codec.decode(content["nodes"])
+    change(nodes)
+    return {key: json.dumps(content | {"nodes": codec.encode([nodes, lap])})}
+
+
+def test_an_endless_history_is_refused(folder):
+    loader = sf.Loader(ids(folder).batch(2), workers=0)
+    state = edited(advance(loader, 2)[1], lambda nodes: nodes[0].update(history=[[10**6, 0]] * 10**5))
+    with pytest.raises(sf.ShardflowError, match="too long to replay"):
+        loader.load_state_dict(state)
+
+
+JUNK = [None, "x", -1, 1.5, 2**200 - 1, [], ["b", []], ["c", 1], ["m", "nope", 0], ["r", [[0, 0, 99]]], {"a": 1}]
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_an_edited_address_is_refused_when_it_is_loaded(folder, index):
+    rows = sf.mix({"a": ids(folder, index=index)}).flat_map(lambda s: [[s[0]] * 3]).pack(4).shuffle(2)
+    loader = sf.Loader(rows.batch(2).shuffle(2), workers=0)
+    _, state = advance(loader, 3)
+    for place in range(1, 7):
+        for junk in JUNK:
+            for entry in (junk, [junk, 0]):
+                with pytest.raises(sf.ShardflowError, match="not a sound"):
+                    loader.load_state_dict(edited(state, lambda nodes, p=place, e=entry: nodes[p].update(held=[e])))
