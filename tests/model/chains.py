@@ -1,0 +1,162 @@
+"""The table of sources, and chains of a source and stages: how they are built, and what the oracle expects of them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import shardflow as sf
+from tests.model.data import MOST_SOURCES, Data, shards_of
+from tests.model.oracle import Group, Stream
+from tests.model.stream_stages import Repeat
+
+
+class Kind(NamedTuple):
+    """An entry in the table of sources. `build` takes the `Source`, the data's folder, and the common options."""
+
+    weight: float
+    counted: bool  # its size is known, and it can be dealt to another world size
+    milliseconds: float  # roughly, to open it for one round
+    build: Callable
+
+
+def _shards(index):
+    def build(source, root, options):
+        sizes = {"block_size": source.block_size, "window_size": source.window_size}
+        return sf.shards(shards_of(source.data, root), index=index, **sizes, **options).decode()
+
+    return build
+
+
+KINDS = {
+    "indexed": Kind(3.5, True, 2, _shards(True)),
+    "streamed": Kind(1.5, False, 3, _shards(False)),
+    "dataset": Kind(3, True, 0.5, lambda source, root, options: sf.from_dataset(source.data, **options)),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One data set, read in one of the `KINDS` of way. `number` tells its leaves from the other sources'."""
+
+    kind: str
+    data: Data
+    number: int
+    shuffled: bool
+    errors: str
+    max_errors: int | float
+    block_size: int
+    window_size: int | None
+
+    def build(self, root, batch_size, options):
+        options = options | {"errors": self.errors, "max_errors": self.max_errors}
+        pipe = KINDS[self.kind].build(self, root, options)
+        if self.shuffled:
+            pipe = pipe.shuffle()
+        if self.number:
+            pipe = pipe.map_dict(cls=lambda leaf: leaf + self.number)
+        return pipe
+
+    def expect(self, conditions):
+        data = self.data
+        world_size = conditions.world_sizes[-1]
+        keys = {i * MOST_SOURCES + self.number: data.key(i) for i in range(data.size) if not data.is_bad(i)}
+        group = Group(self.number, keys, even=len(keys) == data.size and KINDS[self.kind].counted)
+        stream = Stream(conditions, [group], skips=self.errors == "skip")
+        stream.least = data.size // world_size
+        stream.length = (stream.least, math.ceil(data.size / world_size))
+        if conditions.evened:
+            self._even_out(stream, group)
+        if not KINDS[self.kind].counted:
+            stream.streamed = True
+            stream.least = min(data.shard_sizes()) // (1 if len(data.shard_sizes()) >= world_size else world_size)
+            stream.count_depends_on_data()
+        if self.errors == "skip":
+            stream.least = max(0, stream.least - (data.size - len(keys)))
+            stream.count_depends_on_data()
+        else:
+            group.added += data.size - len(keys)
+        return stream
+
+    def _even_out(self, stream, group):
+        sizes = stream.conditions.world_sizes
+        # What a later layout has left to share out is not known, but it is off by less than its world size.
+        later = sum(size - 1 for size in sizes[1:])
+        shorter, longer = stream.length
+        if stream.conditions.uneven == "drop":
+            group.lost = self.data.size % sizes[0] + later
+            stream.length = (shorter, shorter)
+        elif stream.conditions.uneven != "keep":
+            group.added = -self.data.size % sizes[0] + later
+            stream.length = (longer, longer)
+            stream.least = longer
+
+    def lines(self):
+        return [repr(self)]
+
+
+@dataclass(frozen=True)
+class Mix:
+    """A blend of chains."""
+
+    chains: tuple
+    weights: tuple
+
+    def build(self, root, batch_size, options):
+        pipes = {f"s{i}": chain.build(root, batch_size, options) for i, chain in enumerate(self.chains)}
+        return sf.mix(pipes, dict(zip(pipes, self.weights)), seed=options["seed"])
+
+    def expect(self, conditions):
+        parts = [chain.expect(conditions, endless=True) for chain in self.chains]
+        return Stream(
+            conditions,
+            [group for part in parts for group in part.groups],
+            shape=parts[0].shape,
+            width=max(part.width for part in parts),
+            fixed=False,
+            endless=True,
+            least=min(part.least for part in parts),
+            streamed=any(part.streamed for part in parts),
+            skips=any(part.skips for part in parts),
+            cuts_endless=any(part.cuts_endless for part in parts),
+            history=["Mix"],
+        )
+
+    def lines(self):
+        return [f"Mix(weights={self.weights})", *(f"  {line}" for chain in self.chains for line in chain.lines())]
+
+
+def apply(stage, stream):
+    stage.expect(stream)
+    stream.history.append(type(stage).__name__)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A source or a mix, and the stages after it."""
+
+    source: Source | Mix
+    stages: tuple
+
+    def build(self, root, batch_size, options):
+        pipe = self.source.build(root, batch_size, options)
+        for stage in self.stages:
+            pipe = stage.build(pipe, batch_size)
+        return pipe
+
+    def expect(self, conditions, endless=False):
+        """With `endless`, it is repeated for ever, as in a mix or under steps_per_epoch."""
+        stream = self.source.expect(conditions)
+        for stage in self.stages:
+            apply(stage, stream)
+        if endless and not stream.endless:
+            apply(Repeat(None), stream)
+        return stream
+
+    def expect_whole(self, conditions, endless):
+        """As a whole pipeline, whose source evens out the ranks if the count is fixed to the end."""
+        stream = self.expect(conditions, endless)
+        return self.expect(replace(conditions, evened=True), endless) if stream.fixed else stream
+
+    def lines(self):
+        return [*self.source.lines(), *(f"  .{stage!r}" for stage in self.stages)]

@@ -1,0 +1,41 @@
+"""A rough guess at how long a scenario takes. Most seeds may take only a little, so that many can be run."""
+
+from tests.model.chains import KINDS, Mix
+
+_CHUNK = 256
+# In milliseconds.
+_LEAF = 0.01  # for each stage
+_BATCH = 0.15
+_LOADER = 2
+
+
+def _sources(chain):
+    if isinstance(chain.source, Mix):
+        return [source for inner in chain.source.chains for source in _sources(inner)]
+    return [chain.source]
+
+
+def _round(source, world_size):
+    """One rank's round of a source."""
+    blocks = min(source.data.size, source.data.size * 2500 / source.block_size + len(source.data.shard_sizes()))
+    return KINDS[source.kind].milliseconds * (1 + blocks / world_size / 6)
+
+
+def milliseconds(scenario, stream):
+    stages = len(scenario.chain.lines())
+    sources = _sources(scenario.chain)
+    samples = sum(source.data.size for source in sources)
+    total = 0
+    for job in scenario.jobs:
+        # Repeats count for less than they take, because so many faults need them.
+        rounds = (2 + len(job.events) / 2) * min(6, max(group.rounds for group in stream.groups)) ** 0.5
+        if stream.endless or stream.cuts_endless:
+            # Stages read whole chunks ahead, which is many rounds of small data.
+            ahead = (
+                max(group.held for group in stream.groups) + 8 * stream.width + _CHUNK * ("Mix" in stream.history) / 4
+            )
+            rounds += 2 * ahead * job.world_size / stream.size
+        opening = sum(_round(source, job.world_size) for source in sources) * job.world_size
+        total += rounds * (opening + max(samples, stream.size) * stages * _LEAF + stream.size / stream.width * _BATCH)
+        total += _LOADER * job.world_size
+    return total
