@@ -28,10 +28,11 @@ def _shards(index):
     return build
 
 
+# Datasets are drawn most, because they run the same stages and states in a third of the time.
 KINDS = {
-    "indexed": Kind(3.5, True, 2, _shards(True)),
-    "streamed": Kind(1.5, False, 3, _shards(False)),
-    "dataset": Kind(3, True, 0.5, lambda source, root, options: sf.from_dataset(source.data, **options)),
+    "indexed": Kind(2, True, 3, _shards(True)),
+    "streamed": Kind(1.3, False, 2, _shards(False)),
+    "dataset": Kind(6.7, True, 0.5, lambda source, root, options: sf.from_dataset(source.data, **options)),
 }
 
 
@@ -113,6 +114,7 @@ class Mix:
             [group for part in parts for group in part.groups],
             shape=parts[0].shape,
             width=max(part.width for part in parts),
+            widest=max(max(part.widest, part.width) for part in parts),
             fixed=False,
             endless=True,
             least=min(part.least for part in parts),
@@ -127,6 +129,7 @@ class Mix:
 
 
 def apply(stage, stream):
+    stream.widest = max(stream.widest, stream.width)
     stage.expect(stream)
     stream.history.append(type(stage).__name__)
 

@@ -100,6 +100,8 @@ class LoaderCheck:
             self._may_refuse = "a fixed count at unequal steps"
         elif resized and stream.cuts_endless and any(over) and not all(over):
             self._may_refuse = "a finished take of an endless stream"
+        if self._may_refuse:
+            self.log.append(f"the states may be refused: {self._may_refuse}")
         if own:
             return states
         if gathered:
@@ -150,13 +152,22 @@ class LoaderCheck:
             lengths = unbroken.first_lengths
             fine = len(set(lengths)) == 1 and min(rests) <= lengths[0] <= max(rests) if resized else lengths == rests
             require(fine, f"steps: the ranks had {rests} steps of the pass left, and then took {lengths}")
-        if old_rests is None and job.world_size > 1:
-            goal = 2.3 * self._stream.size / job.world_size
-            readers = [take_leaves(unbroken.follow(rank), goal) for rank in range(job.world_size)]
-            oracle.check_known(self._stream, leaves_in(readers))
-            oracle.check_rounds(self._stream, [leaves_in([batches]) for batches in readers])
-            oracle.check_not_ahead(self._stream, [readers])
+        # A later layout is left to the one rank that takes over at the end, unless the states may not allow that.
+        unchanged = all(other.world_size == job.world_size for other in self._layouts)
+        if job.world_size > 1 and unchanged and (old_rests is None or self._stream.streamed or self._stream.fixed):
+            self._check_rounds(unbroken)
         return unbroken
+
+    def _check_rounds(self, unbroken):
+        """While the world size stays the same, each rank's own rounds can be followed."""
+        stream = self._scenario.expect(self._layouts)
+        readers = []
+        for rank in range(unbroken.world_size):
+            earlier = [batch for ranks in self._handed_out for batch in ranks[rank]]
+            readers.append(earlier + take_leaves(unbroken.follow(rank), 2.3 * stream.size / unbroken.world_size))
+        oracle.check_known(stream, leaves_in(readers))
+        oracle.check_rounds(stream, [leaves_in([batches]) for batches in readers])
+        oracle.check_not_ahead(stream, [readers])
 
     def _run_epochs(self, job, states, first, in_step, count):
         steps = [Step("loop", first + number, may_be_over=not number) for number in range(count)]

@@ -1,8 +1,8 @@
 """A rough guess at how long a scenario takes. Most seeds may take only a little, so that many can be run."""
 
 from tests.model.chains import KINDS, Mix
+from tests.model.oracle import CHUNK
 
-_CHUNK = 256
 # In milliseconds.
 _LEAF = 0.01  # for each stage
 _BATCH = 0.15
@@ -32,8 +32,12 @@ def milliseconds(scenario, stream):
         if stream.endless or stream.cuts_endless:
             # Stages read whole chunks ahead, which is many rounds of small data.
             ahead = (
-                max(group.held for group in stream.groups) + 8 * stream.width + _CHUNK * ("Mix" in stream.history) / 4
+                max(group.held for group in stream.groups)
+                + 8 * stream.width
+                + (CHUNK / 4 if "Mix" in stream.history else 0)
             )
+            if "Mix" in stream.history and {"Shuffle", "Pack", "Unbatch", "FlatMap"} & set(stream.history):
+                ahead += CHUNK * stream.width
             rounds += 2 * ahead * job.world_size / stream.size
         opening = sum(_round(source, job.world_size) for source in sources) * job.world_size
         total += rounds * (opening + max(samples, stream.size) * stages * _LEAF + stream.size / stream.width * _BATCH)

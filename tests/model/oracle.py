@@ -3,12 +3,14 @@
 Each source and stage changes a `Stream`, which says which leaves there are and how often, but nothing of their order.
 """
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 
 from tests.model.data import MOST_SOURCES
 
+CHUNK = 256  # the most items that a stage reads at once
 # A shuffle buffer delays an item by its size on average, and seldom by more than this many times that.
 _DELAY = 6
 
@@ -54,6 +56,7 @@ class Stream:
     groups: list
     shape: str = "samples"  # or "batches" of samples, packed "rows", or "nested" batches of either
     width: int = 1  # the most leaves in an item
+    widest: int = 1  # the most in any item that a stage or a mix has read
     fixed: bool = True  # the manual's "count stays fixed"
     endless: bool = False
     length: tuple | None = None  # the least and most that len() may say
@@ -200,6 +203,15 @@ def _out_of_turn(group, leaves, tolerance):
     return late, early
 
 
+def _next_leaves(batches, count):
+    leaves = []
+    for batch in itertools.islice(batches, 100 * count):
+        leaves += batch.leaves
+        if len(leaves) >= count:
+            return leaves
+    raise Mismatch("lost: the stream gives little but padding")
+
+
 def check_levels_out(earlier, stream, before, batches):
     """One reader takes over an endless stream that has given the leaves `before`, and must get it level.
 
@@ -209,22 +221,18 @@ def check_levels_out(earlier, stream, before, batches):
     """
     leaves = list(before)
     pending = [pair for pair in zip(earlier.groups, stream.groups) if math.inf not in (pair[0].lost, pair[0].added)]
-    # Ranks can be many rounds apart where the data is tiny, and buffers can hold many rounds of it.
-    patience = 8 * len(before) + 24 * stream.size + 1500
-    complaint = "lost: a source gives next to nothing"
     while pending:
-        require(len(leaves) < patience, complaint)
-        goal = len(leaves) + max(stream.size // 2, 8)
-        for _ in range(patience):
-            leaves += next(batches).leaves
-            if len(leaves) >= goal:
-                break
-        require(len(leaves) >= goal, "lost: the stream gives nothing but padding")
+        # Longer each time, so that a long wait is not judged thousands of times.
+        leaves += _next_leaves(batches, max(8, stream.size // 2, (len(leaves) - len(before)) // 4))
         check_known(stream, leaves)
         for old, group in list(pending):
             old_leaves = _of(group, before)
             all_leaves = _of(group, leaves)
             drained = len(all_leaves) - len(old_leaves)
+            require(
+                len(leaves) - len(before) < 10 * stream.size * (drained + 20),
+                f"lost: source {group.source} gives next to nothing",
+            )
             if drained < 2 * len(group.keys):
                 continue
             old_passes = max(Counter(old_leaves).values(), default=0) // group.rounds + 2
@@ -234,11 +242,14 @@ def check_levels_out(earlier, stream, before, batches):
             late, early = _out_of_turn(group, all_leaves, _DELAY * old.held + lost + added)
             if len(late) <= lost and len(early) <= added:
                 pending.remove((old, group))
-            else:
-                complaint = (
-                    f"lost or repeated: of {len(group.keys)} leaves, {len(late)} stay late, such as {_show(late)}, "
-                    f"and {len(early)} stay early, such as {_show(early)}"
-                )
+                continue
+            # Each rank may have read a chunk ahead, which is many rounds of small data.
+            read_ahead = 2 * CHUNK * earlier.widest * sum(earlier.conditions.world_sizes) + _DELAY * old.held
+            require(
+                drained < 8 * len(old_leaves) + 8 * len(group.keys) + read_ahead,
+                f"lost or repeated: of {len(group.keys)} leaves, {len(late)} stay late, such as {_show(late)}, "
+                f"and {len(early)} stay early, such as {_show(early)}",
+            )
 
 
 def check_length(stream, length, steps):

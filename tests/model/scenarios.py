@@ -27,6 +27,7 @@ class _Theme(NamedTuple):
     """What a seed settles first. The rest is drawn again until it is quick enough, which must not crowd these out."""
 
     driver: str
+    kind: str  # of the first source
     sizes: dict
     mixed: bool
     sized_budget: bool  # max_errors is a count, with little to spare
@@ -78,13 +79,17 @@ def _pick(rng, weights):
     return rng.choices(list(weights), list(weights.values()))[0]
 
 
+def _draw_kind(rng):
+    return _pick(rng, {name: kind.weight for name, kind in KINDS.items()})
+
+
 def _draw_source(rng, number, theme):
     errors = _pick(rng, {"raise": 7, "skip": 1, "replace": 1.5})
     data = Data(*_pick(rng, theme.sizes), damaged=errors != "raise")
     # Room for one epoch's bad samples, and for one of them coming again as padding.
     budget = sum(map(data.is_bad, range(data.size))) + 1 if theme.sized_budget else 1.0
-    kind = _pick(rng, {name: kind.weight for name, kind in KINDS.items()})
-    block_size = rng.choice([5000, 15_000, 40_000] if data.size < 100 else [40_000, 200_000])
+    kind = _draw_kind(rng) if number else theme.kind
+    block_size = rng.choice([6000, 20_000, 20_000, 60_000] if data.size < 100 else [40_000, 200_000])
     window_size = rng.choice([block_size, 4 * block_size, None])
     return Source(kind, data, number, rng.random() < 0.75, errors, budget, block_size, window_size)
 
@@ -174,11 +179,11 @@ def _draw_job(rng, theme, stream, previous):
 def _draw_theme(rng):
     driver = _pick(rng, _DRIVERS)
     large = rng.random() < 0.04
-    mixed = rng.random() < 0.08 and driver != "agreeing"  # a mix is endless, so ranks have no end to agree on
+    mixed = rng.random() < 0.06 and driver != "agreeing"  # a mix is endless, so ranks have no end to agree on
     milliseconds = _pick(rng, {35: 6, 70: 3, 150: 0.5} if driver == "in process" else {100: 1})
     milliseconds = max(milliseconds, 150 * mixed + 200 * large)
     sizes = _LARGE if large else _MIXED if mixed else _SMALL
-    return _Theme(driver, sizes, mixed, rng.random() < 0.15, milliseconds)
+    return _Theme(driver, _draw_kind(rng), sizes, mixed, rng.random() < 0.15, milliseconds)
 
 
 def _draw_scenario(rng, seed, theme):

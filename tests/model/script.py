@@ -186,7 +186,8 @@ class Script:
         self.ran_out = True
         for rank, rest in enumerate(rests):
             count = min(goals[rank], rest)
-            to_the_end = count == rest and not job.saves_in_loop
+            # A rank with nothing left falls through its loop, so it cannot save inside it.
+            to_the_end = count == rest and (not job.saves_in_loop or goals[rank] > rest == 0)
             self._add(rank, "save", None if to_the_end else count, count)
             self.done[rank] += count
             self.ran_out = self.ran_out and to_the_end

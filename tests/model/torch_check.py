@@ -24,7 +24,7 @@ class TorchCheck:
         self._job = scenario.jobs[0]
         self._stream = scenario.expect([self._job])
         self._rng = random.Random(scenario.seed)
-        self._persistent = bool(scenario.torch_workers) and self._rng.random() < 0.7
+        self._persistent = bool(scenario.torch_workers) and self._rng.random() < 0.8
         self.log = [f"persistent_workers={self._persistent}"]
 
     def run(self):
@@ -34,8 +34,9 @@ class TorchCheck:
                 self._check_stream([passes[0] for passes in ranks])
             else:
                 self._check_epochs(ranks)
-            rank = self._rng.randrange(len(ranks))
-            self._check_resume(rank, ranks[rank])
+            if not self._scenario.torch_workers or self._rng.random() < 0.4:  # forking workers again takes long
+                rank = self._rng.randrange(len(ranks))
+                self._check_resume(rank, ranks[rank])
         except sf.ShardflowError as error:
             refuse_if_empty(self._stream, str(error))
             raise Mismatch(f"error: {str(error).strip().splitlines()[-1]}") from error
