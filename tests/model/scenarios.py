@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tests.model import cost
 from tests.model.chains import KINDS, Chain, Mix, Source, apply
 from tests.model.data import Data
-from tests.model.item_stages import Fragile
+from tests.model.item_stages import Filter, FlatMap, Fragile
 from tests.model.oracle import Conditions
 from tests.model.script import EVENTS, Event
 from tests.model.stage import STAGES
-from tests.model.stream_stages import Batch, Pack
+from tests.model.stream_stages import Batch, Pack, Repeat
 
 MOST_REAL_RANKS = 4
 # (samples, samples in a shard): weight
@@ -21,6 +21,7 @@ _LARGE = {(300, 70): 2, (530, 100): 4, (811, 350): 1}  # more than a chunk of 25
 _MIXED = {(7, 3): 0.2, (23, 12): 2, (40, 40): 3, (61, 31): 3}  # a mix reads a chunk ahead, which is slow on tiny data
 # The share of the seeds. Real ranks and forked workers take a few hundred milliseconds, whatever the data.
 _DRIVERS = {"in process": 86, "agreeing": 4, "gathering": 1, "torch": 7.5, "torch workers": 1.5}
+_FOCUSES = {"budget": 15, None: 73, "rounds": 12}
 
 
 class _Theme(NamedTuple):
@@ -30,7 +31,7 @@ class _Theme(NamedTuple):
     kind: str  # of the first source
     sizes: dict
     mixed: bool
-    sized_budget: bool  # max_errors is a count, with little to spare
+    focus: str | None  # "budget": max_errors is a count with little to spare; "rounds": repeats of uneven rounds
     milliseconds: float
 
 
@@ -87,7 +88,7 @@ def _draw_source(rng, number, theme):
     errors = _pick(rng, {"raise": 7, "skip": 1, "replace": 1.5})
     data = Data(*_pick(rng, theme.sizes), damaged=errors != "raise")
     # Room for one epoch's bad samples, and for one of them coming again as padding.
-    budget = sum(map(data.is_bad, range(data.size))) + 1 if theme.sized_budget else 1.0
+    budget = sum(map(data.is_bad, range(data.size))) + 1 if theme.focus == "budget" else 1.0
     kind = _draw_kind(rng) if number else theme.kind
     block_size = rng.choice([6000, 20_000, 20_000, 60_000] if data.size < 100 else [40_000, 200_000])
     window_size = rng.choice([block_size, 4 * block_size, None])
@@ -129,10 +130,13 @@ def _draw_chain(rng, numbers, theme, depth=0):
         source = _draw_source(rng, next(numbers), theme)
     # By name, so that the order of imports does not change what a seed draws.
     kinds = sorted(STAGES, key=lambda kind: kind.__name__)
-    if theme.sized_budget:
+    if theme.focus == "budget":
         kinds.remove(Fragile)
     stream = source.expect(Conditions(batch_sizes=(8,)))
-    stages = _draw_stages(rng, stream, rng.choice([0, 1, 2] if depth else [0, 1, 1, 2, 2, 3, 4, 5]), kinds)
+    if theme.focus == "rounds":
+        stages = _draw_stages(rng, stream, 2 if depth else 3, [Filter, FlatMap, Repeat])
+    else:
+        stages = _draw_stages(rng, stream, rng.choice([0, 1, 2] if depth else [0, 1, 1, 2, 2, 3, 4, 5]), kinds)
     if not depth and stream.shape in ("samples", "rows") and rng.random() < 0.8:
         stages += _draw_stages(rng, stream, 1, [Batch])
     return Chain(source, tuple(stages))
@@ -169,7 +173,8 @@ def _draw_job(rng, theme, stream, previous):
     ]
     # Agreeing ranks wait for each other, so they cannot be at unequal steps. Where the count is fixed, a hand-made
     # list of unequal steps is refused, which ends the scenario.
-    unequal = not stream.needs_agreement and rng.random() < (0.1 if stream.fixed and saves != "gathered" else 0.4)
+    chance = 0.1 if stream.fixed and saves != "gathered" else 0.9 if theme.focus == "rounds" else 0.4
+    unequal = not stream.needs_agreement and rng.random() < chance
     stops = [rng.choice(["none", *[_draw_place(rng)] * 11]) for _ in range(world_size if unequal else 1)]
     counts_epochs = rng.random() < 0.5
     in_loop = rng.random() < 0.6
@@ -183,7 +188,16 @@ def _draw_theme(rng):
     milliseconds = _pick(rng, {35: 6, 70: 3, 150: 0.5} if driver == "in process" else {100: 1})
     milliseconds = max(milliseconds, 150 * mixed + 200 * large)
     sizes = _LARGE if large else _MIXED if mixed else _SMALL
-    return _Theme(driver, _draw_kind(rng), sizes, mixed, rng.random() < 0.15, milliseconds)
+    kind = _draw_kind(rng)
+    focus = _pick(rng, {"budget": 15, None: 45, "rounds": 40} if driver == "torch workers" else _FOCUSES)
+    return _Theme(driver, kind, sizes, mixed, focus, milliseconds)
+
+
+def _reshards_rounds(stream, jobs):
+    """Whether several ranks can be in different rounds, and a second job, if there is one, has another size."""
+    sizes = [job.world_size for job in jobs]
+    resized = stream.streamed or sizes[1:2] != sizes[:1]
+    return "Repeat" in stream.history and not stream.fixed and sizes[0] > 1 and resized
 
 
 def _draw_scenario(rng, seed, theme):
@@ -201,6 +215,8 @@ def _draw_scenario(rng, seed, theme):
     jobs = [_draw_job(rng, theme, stream, None)]
     for _ in range(_pick(rng, {1: 7, 2: 2.5, 3: 0.5}) if torch_workers is None else 0):
         jobs.append(_draw_job(rng, theme, stream, jobs[-1]))
+    if theme.focus == "rounds" and not _reshards_rounds(stream, jobs):
+        return None
     scenario = Scenario(seed, chain, uneven, steps_per_epoch, torch_workers, tuple(jobs))
     stream = chain.expect(Conditions(uneven, batch_sizes=(jobs[0].batch_size,)), bool(steps_per_epoch))
     if cost.milliseconds(scenario, stream) > theme.milliseconds:
