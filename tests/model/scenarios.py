@@ -197,7 +197,8 @@ def _reshards_rounds(stream, jobs):
     """Whether several ranks can be in different rounds, and a second job, if there is one, has another size."""
     sizes = [job.world_size for job in jobs]
     resized = stream.streamed or sizes[1:2] != sizes[:1]
-    return "Repeat" in stream.history and not stream.fixed and sizes[0] > 1 and resized
+    repeats = stream.endless or "Repeat" in stream.history
+    return repeats and not stream.fixed and sizes[0] > 1 and resized
 
 
 def _draw_scenario(rng, seed, theme):
