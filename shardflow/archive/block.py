@@ -1,6 +1,7 @@
 """A run of samples held field by field, and cutting one out of a shard's bytes."""
 
 import io
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -59,14 +60,15 @@ class Block:
 
 
 def from_samples(shard: str, samples: list[Sample], keep: Keep) -> Block:
-    names = dict.fromkeys(field for sample in samples for field in sample.fields)
+    fields = [sample.fields for sample in samples]
+    names = dict.fromkeys(itertools.chain.from_iterable(fields))
     return Block(
         shard,
         [sample.key for sample in samples],
         np.array([sample.start for sample in samples]),
-        {name: [sample.fields.get(name) for sample in samples] for name in names if not keep or keep(name)},
+        {name: [each.get(name) for each in fields] for name in names if not keep or keep(name)},
         {i: sample.failure for i, sample in enumerate(samples) if sample.failure},
-        any(len(sample.fields) < len(names) for sample in samples),
+        min(map(len, fields), default=0) < len(names),
     )
 
 

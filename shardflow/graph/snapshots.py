@@ -48,19 +48,20 @@ class Journal:
     def __init__(self) -> None:
         self._now: dict[Any, Any] = {}
         self._copy: dict[Any, Any] = {}
-        self._changes: list[tuple[Any, Any]] = []
+        # Each change is a key and then its value. Pairs would live long enough to cost garbage collections.
+        self._changes: list[Any] = []
 
     def set(self, key: Any, value: Any) -> None:
         self._now[key] = value
-        self._changes.append((key, value))
+        self._changes += key, value
 
     def remove(self, key: Any) -> None:
         del self._now[key]
-        self._changes.append((key, _REMOVED))
+        self._changes += key, _REMOVED
 
     def compact(self) -> None:
         """Call this now and then. It copies only after as many changes as the copy costs."""
-        if len(self._changes) > len(self._now) + _FEWEST_CHANGES:
+        if len(self._changes) // 2 > len(self._now) + _FEWEST_CHANGES:
             self._copy = self._now.copy()
             self._changes = []
 
@@ -69,6 +70,6 @@ class Journal:
         return functools.partial(_replay, self._copy, self._changes, len(self._changes))
 
 
-def _replay(copy: dict[Any, Any], changes: list[tuple[Any, Any]], count: int) -> dict[Any, Any]:
-    content = copy | dict(changes[:count])
+def _replay(copy: dict[Any, Any], changes: list[Any], count: int) -> dict[Any, Any]:
+    content = copy | dict(zip(changes[0:count:2], changes[1:count:2]))
     return {key: value for key, value in content.items() if value is not _REMOVED}

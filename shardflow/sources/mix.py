@@ -221,7 +221,7 @@ def _state(program: Program, sharers: dict[str, int], drawn: int, marks: Callabl
         name: {
             "sharers": sharers[name],
             "nodes": mark.snapshot.states(),
-            "held": mark.pending(),
+            "held": mark.pending.addresses(),
             "given": mark.given,
             "signature": program.children[name].signature(),
         }

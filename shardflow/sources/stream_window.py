@@ -16,14 +16,14 @@ from shardflow.graph.program import Program
 from shardflow.limits import MiB, format_size
 from shardflow.sources.sized import sample_seeds
 from shardflow.sources.stream_readers import StreamBlock
-from shardflow.sources.window_buffer import WindowBuffer, fitting_cuts
+from shardflow.sources.window_buffer import WindowBuffer, fitting_cuts, lengths
 from shardflow.storage.store import as_storage_error
 
 # Saved states pin these. An address holds a shard, its block's offset in 512-byte units, and a sample of that block.
 SAMPLE_BITS = 11
 OFFSET_BITS = 32
 
-_OVERSHOOT = 2 * MiB  # a window ends with a whole block, which is no reason to write it out
+_OVERSHOOT = 3 * MiB  # a window ends with a whole block, which is no reason to write it out
 _SAMPLE_BYTES = 128  # besides its fields
 
 
@@ -34,10 +34,14 @@ def locate(address: int) -> tuple[int, int, int]:
     return shard, offset << 9, number
 
 
+def _block_size(block: Block) -> int:
+    return _SAMPLE_BYTES * len(block) + sum(sum(map(len, filter(None, block.column(name)))) for name in block.columns)
+
+
 def _sample_sizes(block: Block) -> np.ndarray:
     sizes = np.full(len(block), _SAMPLE_BYTES)
     for name in block.columns:
-        sizes += [len(value or b"") for value in block.column(name)]
+        sizes += lengths(block.column(name), block.gaps)
     return sizes
 
 
@@ -52,7 +56,7 @@ class StreamWindow:
         self._account = Account(resources.ledger)
         self._blocks: list[Block | int] = []  # each block, or where it lies in the file
         self._picks: list[np.ndarray] = []
-        self._sizes: list[np.ndarray] = []
+        self._sizes: list[np.ndarray] = []  # of the picks, for the blocks in the file
         self._places: list[np.ndarray] = []  # each sample's address, without the epoch
         self._file: IO[bytes] | None = None
         self._pieces: Iterator[tuple[WindowBuffer, np.ndarray]] = iter(())
@@ -61,15 +65,14 @@ class StreamWindow:
 
     def add(self, found: StreamBlock, picks: np.ndarray) -> None:
         """`picks` are the samples of it that are wanted."""
-        sizes = _sample_sizes(found.block)
+        size = _block_size(found.block)
         base = ((found.shard << OFFSET_BITS) + (found.start >> 9)) << SAMPLE_BITS
         self._blocks.append(found.block)
         self._picks.append(picks)
-        self._sizes.append(sizes[picks])
         self._places.append(np.uint64(base) + picks.astype(np.uint64))
         self.count += len(picks)
-        self._account.add(int(sizes.sum()))
-        too_large = self._account.size + int(sizes.max()) > self._room + _OVERSHOOT
+        self._account.add(size)
+        too_large = self._account.size + size > self._room + _OVERSHOOT  # the next block is likely to be as large
         if self._file or (too_large and len(self._blocks) > 1):
             self._write_out()
 
@@ -82,10 +85,9 @@ class StreamWindow:
             )
         with as_storage_error(f"{tempfile.gettempdir()}, for a window that does not fit in the loader's memory"):
             self._file = self._file or tempfile.TemporaryFile(prefix="shardflow-")  # noqa: SIM115
-            for number in reversed(range(len(self._blocks))):
-                block = self._blocks[number]
-                if isinstance(block, int):
-                    break
+            for number in range(len(self._sizes), len(self._blocks)):
+                block = self._block(number)
+                self._sizes.append(_sample_sizes(block)[self._picks[number]])
                 self._blocks[number] = self._file.tell()
                 pickle.dump(block, self._file, protocol=5)
             self._file.flush()
@@ -121,8 +123,11 @@ class StreamWindow:
         self._account.set(0)  # the buffer counts them from here on
         buffer = WindowBuffer(sample_seeds(self._program, self._epoch, places), len(wanted), self._account)
         for place, (number, their_slots) in enumerate(wanted):
+            block = self._block(number)
             chosen = their_slots >= 0
-            buffer.put(place, self._block(number), self._picks[number][chosen], their_slots[chosen])
+            picks = self._picks[number][chosen]
+            buffer.put(place, block, None if len(picks) == len(block) else picks, their_slots[chosen])
+            del block  # before the next is read from the file
         if not self._file:
             self._blocks = []
         return buffer, places

@@ -26,6 +26,11 @@ _SLOT_BYTES = 64  # about what a seed, a key and a place take
 _FIELD_BYTES = SPAN_BYTES + 8
 
 
+def lengths(values: list[Any], gaps: bool) -> np.ndarray:
+    """With `gaps`, some of the values may be None."""
+    return np.fromiter(map(len, [value or b"" for value in values] if gaps else values), np.int64, len(values))
+
+
 def fitting_cuts(sizes: np.ndarray, room: int) -> Iterator[tuple[int, int]]:
     """Cut slots of these sizes into runs that fit the room, or have one slot."""
     ends = np.append(0, sizes.cumsum())
@@ -52,7 +57,7 @@ class _Field:
         if not isinstance(column, Spans) or not native.extension:
             values = np.fromiter(block.column(name), object, len(block))[picks]
             self._ready[slots] = values
-            return np.array([len(value or b"") for value in values.tolist()], np.int64)
+            return lengths(values.tolist(), block.gaps)
         rows = np.empty((len(slots), 3), np.int64)
         rows[:, 0] = slots
         rows[:, 1] = column.lows[picks]
@@ -139,7 +144,7 @@ class WindowBuffer:
         self._tiers = TIERS if blocks > 1 else 1
         self._freed = 0
         self._field_names: list[Sequence[str]] = [()] * blocks
-        self._sizes = np.zeros(len(seeds), np.int64)
+        self._sizes = np.zeros(len(seeds) + 1, np.int64)  # a 0, and then each slot's
         self._fields: dict[str, _Field] = {}
         self._failures: dict[int, Failure] = {}
         self._gaps = False
@@ -160,7 +165,7 @@ class WindowBuffer:
                 name, _Field(len(self), len(self._field_names), self._tiers)
             )
             sizes += field.put(number, block, name, chosen, slots)
-        self._sizes[slots] = sizes
+        self._sizes[1:][slots] = sizes
         self._account.add(int(sizes.sum()))
         if block.gaps:
             self._gaps = True
@@ -172,18 +177,26 @@ class WindowBuffer:
     def share_held(self) -> float:
         return 1 - self._freed / self._tiers
 
+    @cached
+    def _ends(self) -> np.ndarray:
+        """The running total of the sizes, once all blocks are in."""
+        return self._sizes.cumsum(out=self._sizes)
+
+    def _size_of(self, start: int, stop: int) -> int:
+        return self._ends.item(stop) - self._ends.item(start)
+
     def fitting(self, allowance: Allowance) -> int:
         """How many of the next samples the allowance admits."""
-        ends = self._sizes[self.taken : self.taken + allowance.items].cumsum()
-        if ends[-1] <= allowance.size:
-            return len(ends)
-        return max(1, int(np.searchsorted(ends, allowance.size, "right")))
+        stop = min(self.taken + allowance.items, len(self))
+        if self._size_of(self.taken, stop) > allowance.size:
+            stop = int(np.searchsorted(self._ends, self._ends[self.taken] + allowance.size, "right")) - 1
+        return max(1, stop - self.taken)
 
     def _free_tier(self) -> None:
         for field in self._fields.values():
             field.free(self._freed)
         start, stop = (-(-tier * len(self) // self._tiers) for tier in (self._freed, self._freed + 1))
-        self._account.add(-int(self._sizes[start:stop].sum()))
+        self._account.add(-self._size_of(start, stop))
         self._freed += 1
 
     def take(self, addresses: Sequence[Address]) -> Chunk:
@@ -204,5 +217,5 @@ class WindowBuffer:
         if self._gaps:
             items = [{name: value for name, value in row.items() if value is not None} for row in columns.rows(items)]
         failures = {slot - slots.start: bad for slot, bad in self._failures.items() if slots.start <= slot < slots.stop}
-        size = int(self._sizes[slots].sum())
+        size = self._size_of(slots.start, slots.stop)
         return Chunk(items, addresses, self.seeds[slots], provenances, size, failures, keys)

@@ -45,7 +45,7 @@ class _Cutting(Node):
 
     def save(self) -> LazyState:
         pending = self._reader.pending()
-        return lambda: {"held": pending()}
+        return lambda: {"held": pending.addresses()}
 
     def left(self) -> Count:
         items = self.upstream.left()

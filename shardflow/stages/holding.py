@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardflow.batches.chunk import Chunk, Item
 from shardflow.graph.memory import Account, Allowance
@@ -42,6 +42,14 @@ class Holdings:
         self._items[key] = item
         self.journal.set(key, item.address)
         self.size += item.size
+
+    def exchange(self, key: Any, item: Item) -> Item:
+        """Hold an item in the place of another, and give that."""
+        old = self._items[key]
+        self._items[key] = item
+        self.journal.set(key, item.address)
+        self.size += item.size - old.size
+        return old
 
     def release(self, key: Any) -> Item:
         item = self._items.pop(key)
@@ -90,9 +98,9 @@ class HoldingNode(Node):
         self.upstream.close()
 
 
-def _state(held: Callable[[], dict[Any, Any]], pending: Pending, counters: State) -> State:
+def _state(held: Callable[[], dict[Any, Any]], pending: "Pending | _PendingWithUsed", counters: State) -> State:
     entries = held()
-    return {"held": [entries[key] for key in sorted(entries)] + pending(), **counters}
+    return {"held": [entries[key] for key in sorted(entries)] + pending.addresses(), **counters}
 
 
 class PiecewiseNode(HoldingNode):
@@ -123,9 +131,17 @@ class PiecewiseNode(HoldingNode):
         self.held.journal.set(key, [item.address, used])
 
     def save(self) -> LazyState:
-        pending = functools.partial(_with_used, self.incoming.pending(), self._saved_used, self._taken_in)
+        pending = _PendingWithUsed(self.incoming.pending(), self._saved_used, self._taken_in)
         return functools.partial(_state, self.held.journal.mark(), pending, self.counters.copy())
 
 
-def _with_used(pending: Pending, saved_used: list[int], taken_in: int) -> list[Any]:
-    return list(map(list, zip(pending(), itertools.chain(saved_used[taken_in:], itertools.repeat(0)))))
+class _PendingWithUsed(NamedTuple):
+    """As `Pending`, with how much of each item is gone."""
+
+    pending: Pending
+    saved_used: list[int]
+    taken_in: int
+
+    def addresses(self) -> list[Any]:
+        used = itertools.chain(self.saved_used[self.taken_in :], itertools.repeat(0))
+        return list(map(list, zip(self.pending.addresses(), used)))

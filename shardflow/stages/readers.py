@@ -1,18 +1,24 @@
 """Taking items from the node before. What was pulled but not yet taken is part of the reading node's state."""
 
-import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardflow.batches.chunk import Address, Chunk, Item
 from shardflow.graph.memory import CHUNK, Account, Allowance, Ledger
 from shardflow.graph.node import Node
 
-Pending = Callable[[], list[Address]]  # gives the addresses that were waiting when it was made
 
+class Pending(NamedTuple):
+    """The items that were waiting in a reader at some moment."""
 
-def _remaining(pulled: Sequence[Address], taken: int, saved: list[Address], restored: int) -> list[Address]:
-    return [*pulled[taken:], *saved[restored:]]
+    pulled: Sequence[Address]
+    taken: int
+    saved: list[Address]
+    restored: int
+
+    def addresses(self) -> list[Address]:
+        return [*self.pulled[self.taken :], *self.saved[self.restored :]]
 
 
 class _Reader:
@@ -63,7 +69,7 @@ class ChunkReader(_Reader):
 
     def pending(self) -> Pending:
         pulled = self._rest.addresses if self._rest else ()
-        return functools.partial(_remaining, pulled, 0, self._saved, self._restored)
+        return Pending(pulled, 0, self._saved, self._restored)
 
 
 class ItemReader(_Reader):
@@ -102,4 +108,4 @@ class ItemReader(_Reader):
 
     def pending(self) -> Pending:
         taken = len(self._addresses) - len(self._items)
-        return functools.partial(_remaining, self._addresses, taken, self._saved, self._restored)
+        return Pending(self._addresses, taken, self._saved, self._restored)

@@ -42,16 +42,18 @@ class _Buffering(HoldingNode):
         room = allowance.size
         drawn = []
         for draw in hashing.keys(self._key, np.arange(first, first + allowance.items)).tolist():
-            while count < self._size and (item := self.incoming.next()):
+            while count < self._size - 1 and (item := self.incoming.next()):
                 held.hold(count, item)
                 count += 1
-            if not count:
-                break
-            place = draw % count
-            count -= 1
-            drawn.append(held.release(place))
-            if place < count:
-                held.hold(place, held.release(count))
+            # The last of the buffer takes the place of the one that is drawn, so it need not be held on the way.
+            last = self.incoming.next()
+            if not last:
+                if not count:
+                    break
+                count -= 1
+                last = held.release(count)
+            place = draw % (count + 1)
+            drawn.append(held.exchange(place, last) if place < count else last)
             room -= drawn[-1].size
             if room < drawn[-1].size:
                 break
