@@ -6,7 +6,9 @@ Saved states pin the orders that follow from these functions, so their results m
 import numpy as np
 
 _MASK = 2**64 - 1
-_STEP, _A, _B = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_STEP = 0x9E3779B97F4A7C15
+_A = 0xBF58476D1CE4E5B9
+_B = 0x94D049BB133111EB
 
 
 def _scramble(value: int) -> int:
@@ -49,7 +51,8 @@ def permute(base: int, count: int, positions: np.ndarray) -> np.ndarray:
     values = positions.astype(np.uint64)
     outside = np.arange(len(values))
     while len(outside):  # the network permutes up to 4x too many values; going round again skips those
-        left, right = values[outside] >> half, values[outside] & mask
+        left = values[outside] >> half
+        right = values[outside] & mask
         for turn in range(6):
             left, right = right, left ^ keys(key(base, turn), right) & mask
         values[outside] = left << half | right

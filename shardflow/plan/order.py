@@ -72,7 +72,8 @@ class Window(NamedTuple):
 
     def samples(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, its block and its number in that block's shard."""
-        places, lengths = self._places(positions), self.stops - self.firsts
+        places = self._places(positions)
+        lengths = self.stops - self.firsts
         blocks = np.repeat(np.arange(len(lengths)), lengths)[places]
         return blocks, places + (self.stops - np.cumsum(lengths))[blocks]
 
@@ -81,7 +82,8 @@ class Window(NamedTuple):
 
         A run of block i ends where more than `gaps[i]` samples are left out.
         """
-        places, edges = self._places(positions), np.cumsum(self.stops - self.firsts)
+        places = self._places(positions)
+        edges = np.cumsum(self.stops - self.firsts)
         whole = len(places) == edges[-1] and (np.diff(positions) == 1).all()
         if whole:  # inverting is much quicker than sorting
             slots = np.empty_like(places)
@@ -128,12 +130,16 @@ class Order:
     @cached
     def _tape(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each span's shard and first sample, and the tape position at which it starts."""
-        shards, firsts, stops = np.arange(len(self._counts)), np.zeros_like(self._counts), self._counts
+        shards = np.arange(len(self._counts))
+        firsts = np.zeros_like(self._counts)
+        stops = self._counts
         if self._options.deal:
             # With few shards, or a giant one, whole shards would give a rank the same samples every epoch.
             shards, firsts, stops = _cut(firsts, stops, -(-self._total // (_SPANS_PER_LANE * self._lanes)))
             order = hashing.permutation(self._key, len(shards))
-            shards, firsts, stops = shards[order], firsts[order], stops[order]
+            shards = shards[order]
+            firsts = firsts[order]
+            stops = stops[order]
         return shards, firsts, np.concatenate([[0], np.cumsum(stops - firsts)])
 
     def window_at(self, position: int) -> Window:
@@ -143,7 +149,8 @@ class Order:
         block = np.searchsorted(group.edges, position, "right") - 1
         number = np.searchsorted(group.windows, block, "right") - 1
         blocks = slice(group.windows[number], group.windows[number + 1])
-        start, stop = int(group.edges[blocks.start]), int(group.edges[blocks.stop])
+        start = int(group.edges[blocks.start])
+        stop = int(group.edges[blocks.stop])
         key = hashing.key(self._key, "window", start) if self._options.permute else None
         return Window(start, stop, group.shards[blocks], group.firsts[blocks], group.stops[blocks], key)
 
@@ -154,12 +161,15 @@ class Order:
         samples = lane_stop - lane_start
         groups = max(1, min(-(-samples // GROUP), samples // options.window_samples))
         low, high = bounds(samples, part_at(position - lane_start, samples, groups), groups)
-        start, on_tape = lane_start + low, bounds(self._total, lane, self._lanes)[0]
-        low, high = on_tape + low, on_tape + high
+        start = lane_start + low
+        on_tape = bounds(self._total, lane, self._lanes)[0]
+        low = on_tape + low
+        high = on_tape + high
 
         shards, firsts, edges = self._tape
         spans = np.arange(np.searchsorted(edges, low, "right") - 1, np.searchsorted(edges, high, "left"))
-        shards, shift = shards[spans], firsts[spans] - edges[spans]
+        shards = shards[spans]
+        shift = firsts[spans] - edges[spans]
         steps = block_samples(self._counts[shards], self._sizes[shards], options.block_bytes)
         owner, firsts, stops = _cut(
             np.maximum(edges[spans], low) + shift, np.minimum(edges[spans + 1], high) + shift, steps
@@ -168,7 +178,9 @@ class Order:
         windows = np.arange(len(shards) + 1)
         if options.permute:
             order = hashing.permutation(hashing.key(self._key, "blocks", start), len(shards))
-            shards, firsts, stops = shards[order], firsts[order], stops[order]
+            shards = shards[order]
+            firsts = firsts[order]
+            stops = stops[order]
             windows = _windows(stops - firsts, self._sizes[shards] // self._counts[shards], options)
         return _Group(start, shards, firsts, stops, start + np.concatenate([[0], np.cumsum(stops - firsts)]), windows)
 

@@ -7,6 +7,8 @@ Ranges = list[tuple[int, int]]
 
 
 class Layout(NamedTuple):
+    """Which of how many ranks."""
+
     rank: int
     world_size: int
 
@@ -29,9 +31,11 @@ def length(ranges: Ranges) -> int:
 
 def section(ranges: Ranges, start: int, stop: int | None = None) -> Ranges:
     """The ranges' elements number `start` to `stop`."""
-    result, seen = [], 0
+    result = []
+    seen = 0
     for low, high in ranges:
-        first, last = max(low, low + start - seen), high if stop is None else min(high, low + stop - seen)
+        first = max(low, low + start - seen)
+        last = high if stop is None else min(high, low + stop - seen)
         if first < last:
             result.append((first, last))
         seen += high - low
@@ -45,7 +49,10 @@ def share(ranges: Ranges, part: int, parts: int) -> Ranges:
 def remaining(ranges: Ranges, history: Iterable[Sequence[int]]) -> Ranges:
     """What is left after each (world size, samples that every rank consumed of its share) in turn."""
     for world_size, consumed in history:
-        total, left, seen, i = length(ranges), [], 0, 0
+        total = length(ranges)
+        left = []
+        seen = 0
+        i = 0
         for rank in range(world_size):
             start, stop = bounds(total, rank, world_size)
             start += consumed
@@ -55,6 +62,7 @@ def remaining(ranges: Ranges, history: Iterable[Sequence[int]]) -> Ranges:
                     left.append((low + start - seen, min(high, low + stop - seen)))
                     start += left[-1][1] - left[-1][0]
                 else:
-                    seen, i = seen + high - low, i + 1
+                    seen = seen + high - low
+                    i = i + 1
         ranges = left
     return ranges

@@ -15,6 +15,8 @@ _JOIN_TIMEOUT = 2.0
 
 
 class Task(Future[Any]):
+    """A future that also tells how far its work has got."""
+
     def __init__(self) -> None:
         super().__init__()
         self.step: Callable[[], int] = lambda: -1  # the last step reported, or -1 before the first

@@ -22,7 +22,8 @@ from shardflow.graph.memory import Account, Allowance
 
 TIERS = 8  # equal runs of slots. Small values share a buffer for each block and tier, which is freed with its tier
 _LARGE = 16 << 10  # from this mean size on, each value is an object of its own
-_SLOT_BYTES = 64  # about what a seed, a key and a place take
+_SLOT_BYTES = 64  # about what a seed, a size and a place take
+_LABEL_BYTES = 96  # and a key, once it is made
 _FIELD_BYTES = SPAN_BYTES + 8
 
 
@@ -102,13 +103,15 @@ class _Field:
 class _Labels:
     """Where each slot's sample came from, worked out for the whole window once something asks."""
 
-    def __init__(self, count: int, blocks: int) -> None:
+    def __init__(self, count: int, blocks: int, account: Account) -> None:
         self._count = count
+        self._account = account
         self._lock = threading.Lock()
         self.blocks: list[Any] = [None] * blocks  # each one's shard, keys, starts, picks and slots
 
     @cached
     def _table(self) -> np.ndarray:
+        self._account.add(_LABEL_BYTES * self._count)
         table = np.empty((2, self._count), object)
         for shard, keys, _, picks, slots in self.blocks:
             table[0, slots] = shard
@@ -140,7 +143,7 @@ class WindowBuffer:
     def __init__(self, seeds: np.ndarray, blocks: int, account: Account) -> None:
         self.seeds = seeds
         self._account = account
-        self._labels = _Labels(len(seeds), blocks)
+        self._labels = _Labels(len(seeds), blocks, account)
         self._tiers = TIERS if blocks > 1 else 1
         self._freed = 0
         self._field_names: list[Sequence[str]] = [()] * blocks
