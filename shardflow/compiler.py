@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardflow.graph.program import Form, Program
+from shardflow.graph.program import Program
 from shardflow.graph.recipe import Grouped, Operation, Recipe, Shuffle
 from shardflow.graph.segment import Segment, Stage
 from shardflow.graph.source import Source
-from shardflow.graph.step import Step
+from shardflow.graph.step import Form, Step
 from shardflow.plan import hashing
 from shardflow.plan.order import Shuffling
 from shardflow.stages.batch import Batch
@@ -96,11 +96,9 @@ def _append(program: Program, step: Segment | Step) -> None:
 
 
 def _form_after(operation: Stage | Step, form: Form) -> Form:
-    if isinstance(operation, Collate):
-        return Form.BATCHES
-    if isinstance(operation, Pack):
-        return Form.ROWS
-    return min(form, Form.UNGROUPED) if isinstance(operation, Flatten) else form
+    if isinstance(operation, Step):
+        return operation.form_after(form)
+    return Form.BATCHES if isinstance(operation, Collate) else form
 
 
 def _collated_after(operation: Stage | Step, collated: bool | None) -> bool | None:

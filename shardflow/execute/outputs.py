@@ -17,8 +17,9 @@ from shardflow.execute.resources import LARGEST_PULL, Resources
 from shardflow.graph.addresses import cleared, validity
 from shardflow.graph.memory import CHUNK, Allowance
 from shardflow.graph.node import Node
-from shardflow.graph.program import Form, Program
+from shardflow.graph.program import Program
 from shardflow.graph.snapshots import Snapshot
+from shardflow.graph.step import Form
 
 
 @dataclass(frozen=True)

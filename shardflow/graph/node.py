@@ -1,5 +1,6 @@
 """A running pipeline is a chain of nodes, each pulling chunks from the one before. This is their contract."""
 
+import math
 from collections.abc import Sequence
 
 from shardflow.batches.chunk import Address, Chunk
@@ -19,7 +20,7 @@ class Lost(StateError):
 
 
 class Node:
-    """One link of a chain, for one epoch. By default each method is the upstream's.
+    """One link of a chain, for one epoch. By default it gives the upstream's items, so those derive them.
 
     Making a node does no I/O, and raises ValueError if its saved state is not sound. After an exception the chain is
     closed, so a node need not survive one.
@@ -55,8 +56,8 @@ class Node:
         return self.upstream.stand_in(address, attempt)
 
     def left(self) -> Count:
-        """How many outputs are still to come."""
-        return self.upstream.left()
+        """How many outputs are still to come. By default that depends on the data."""
+        return math.inf if self.upstream.left() == math.inf else None
 
     def skip(self, count: int) -> None:
         """Pass over outputs by arithmetic alone. Only before the first pull, and only where the count is fixed."""

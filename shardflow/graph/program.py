@@ -1,6 +1,5 @@
 """A pipeline as it runs: a source, and then segments and steps."""
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,17 +8,8 @@ from shardflow.graph.resharding import Resharding
 from shardflow.graph.segment import Segment, Stage
 from shardflow.graph.source import Source
 from shardflow.graph.states import States
-from shardflow.graph.step import Step
+from shardflow.graph.step import Form, Step
 from shardflow.plan.order import Shuffling
-
-
-class Form(enum.IntEnum):
-    """What a stream's items are. A mix has the highest form of its sources."""
-
-    SAMPLES = 0  # each comes from one sample, whose key is known
-    UNGROUPED = 1  # taken out of batches or rows, so only their own `__key__` says which sample they are
-    ROWS = 2
-    BATCHES = 3
 
 
 @dataclass(eq=False)

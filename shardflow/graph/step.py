@@ -1,5 +1,6 @@
 """The contract of a stage that holds items or changes their number."""
 
+import enum
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,15 @@ from shardflow.graph.resharding import Resharding
 from shardflow.graph.states import State, States
 
 OpenUpstream = Callable[[int, States | None], Node]  # takes an epoch
+
+
+class Form(enum.IntEnum):
+    """What a stream's items are. A mix has the highest form of its sources."""
+
+    SAMPLES = 0  # each comes from one sample, whose key is known
+    UNGROUPED = 1  # taken out of batches or rows, so only their own `__key__` says which sample they are
+    ROWS = 2  # each is made of several samples
+    BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -33,11 +43,15 @@ class Step:
     """The frozen description of such a stage. It runs in the loader's own thread, as a `Node` with a state."""
 
     counted = False  # its output count follows from its input count, and its node has `left` and `skip`
-    remakes = True  # a `shuffle(n)` after it needs a buffer, since the plan cannot reach its outputs
+    remakes = True  # it makes, drops or reorders items, so a `shuffle(n)` after it is a buffer and not the plan's
 
     def signature(self) -> str:
         """What must be the same for a state to load."""
         raise NotImplementedError
+
+    def form_after(self, form: Form) -> Form:
+        """What its outputs are, given what its inputs are. `split` refuses items of several samples."""
+        return form
 
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
         """Its node, fresh or going on from what that node's `save` gave."""

@@ -22,4 +22,4 @@ class DatasetSource(SizedSource):
         return f"a dataset of {self.size:,} items"
 
     def first_stages(self, options: Options) -> Sequence[Stage]:
-        return [Fetch(self._dataset.__getitem__, options.errors)]
+        return [Fetch(self._dataset.__getitem__, options.errors, name="the dataset's __getitem__")]

@@ -10,7 +10,7 @@ from shardflow.graph.addresses import CHILD, is_kind
 from shardflow.graph.memory import Allowance
 from shardflow.graph.node import Lost, Node
 from shardflow.graph.states import State, is_count
-from shardflow.graph.step import Setting
+from shardflow.graph.step import Form, Setting
 from shardflow.plan import hashing
 from shardflow.stages.drought import Drought
 from shardflow.stages.holding import HoldingStep, PiecewiseNode
@@ -24,6 +24,9 @@ class Flatten(HoldingStep):
 
     def signature(self) -> str:
         return self.name
+
+    def form_after(self, form: Form) -> Form:
+        return min(form, Form.UNGROUPED)
 
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
         return _Flattening(self, upstream, state, setting)

@@ -82,13 +82,15 @@ class Expand(_Function):
         return self._call(self._children, items, context)
 
 
+@dataclass(repr=False, eq=False)
 class Fetch(_Function):
-    """The first stage of `from_dataset`. Its function is the dataset's `__getitem__`."""
+    """A source's first stage, whose function gives the sample of a number. Errors and statistics call it `name`."""
 
+    name: str = "fetch"
     fetches = True
 
     def __repr__(self) -> str:
-        return "the dataset's __getitem__"
+        return self.name
 
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
         return self._call(self.function, items, context)

@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView
 from typing import Any, NamedTuple
 
 from shardflow.batches.chunk import Chunk, Item
 from shardflow.graph.memory import Account, Allowance
-from shardflow.graph.node import Count, Node
+from shardflow.graph.node import Node
 from shardflow.graph.resharding import Resharding
 from shardflow.graph.snapshots import Journal, LazyState
 from shardflow.graph.states import State, is_count, read_count, read_list
@@ -37,8 +36,15 @@ class Holdings:
     def __len__(self) -> int:
         return len(self._items)
 
+    def __getitem__(self, key: Any) -> Item:
+        return self._items[key]
+
+    def items(self) -> ItemsView[Any, Item]:
+        return self._items.items()
+
     def hold(self, key: Any, item: Item) -> None:
-        """The key must be free."""
+        if key in self._items:
+            raise KeyError(f"an item is held under {key!r} already, and would be lost")
         self._items[key] = item
         self.journal.set(key, item.address)
         self.size += item.size
@@ -63,6 +69,7 @@ class HoldingNode(Node):
 
     After a resume `held` is empty, and `incoming` first gives what it held, in the order of their keys. So taking
     those in again must rebuild what the node had, and whatever else it needs to know must be in `counters`.
+    When `emit` returns, each item that it took must have been emitted, be in `held`, or be counted in `dropped`.
     """
 
     def __init__(
@@ -73,6 +80,10 @@ class HoldingNode(Node):
         self.incoming = ItemReader(upstream, read_list(state, "held"), setting.ledger, setting.pull_bytes, capacity)
         self.held = Holdings()
         self.counters = {name: read_count(state, name) for name in step.counters}
+        self.dropped = 0
+        self._emitted = 0
+        self._counter_names = set(step.counters)
+        self._makes_items = type(self).derive is not Node.derive
         self._account = Account(setting.ledger, buffer=step.signature() if capacity > 1 else "")
 
     def emit(self, allowance: Allowance) -> Chunk | None:
@@ -81,16 +92,27 @@ class HoldingNode(Node):
 
     def pull(self, allowance: Allowance) -> Chunk | None:
         chunk = self.emit(allowance)
+        self._emitted += len(chunk or ())
+        self._check_nothing_is_lost()
         self.held.journal.compact()
         self.incoming.report()
         self._account.set(self.held.size)
         return chunk
 
+    def _check_nothing_is_lost(self) -> None:
+        """These mistakes would show only after a resume, and then in silence."""
+        if self.counters.keys() != self._counter_names:
+            raise RuntimeError(
+                f"{type(self).__name__} counts {list(self.counters)}; name each in its step's `counters`"
+            )
+        if not self._makes_items and self.incoming.given != self._emitted + len(self.held) + self.dropped:
+            raise RuntimeError(
+                f"{type(self).__name__} has taken items that it has not emitted, held or counted in `dropped`; "
+                "a node that makes new items of them needs its own `derive`, `knows` and `stand_in`"
+            )
+
     def save(self) -> LazyState:
         return functools.partial(_state, self.held.journal.mark(), self.incoming.pending(), self.counters.copy())
-
-    def left(self) -> Count:
-        return math.inf if self.upstream.left() == math.inf else None
 
     def close(self) -> None:
         self._account.close()

@@ -19,7 +19,7 @@ from shardflow.graph.memory import Allowance
 from shardflow.graph.node import Lost, Node
 from shardflow.graph.segment import missing_field
 from shardflow.graph.states import State, is_count
-from shardflow.graph.step import Setting
+from shardflow.graph.step import Form, Setting
 from shardflow.plan import hashing
 from shardflow.stages.drought import Drought
 from shardflow.stages.holding import HoldingStep, PiecewiseNode
@@ -71,6 +71,9 @@ class Pack(HoldingStep):
 
     def signature(self) -> str:
         return f"pack({self.length}, eos={self.eos}" + (f", fit from {self.buffer})" if self.fit else ")")
+
+    def form_after(self, form: Form) -> Form:
+        return Form.ROWS
 
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
         return _Packing(self, upstream, state, setting)

@@ -80,6 +80,7 @@ class ItemReader(_Reader):
         self._allowance = Allowance(CHUNK, pull_bytes)
         self._items: deque[Item] = deque()
         self._addresses: Sequence[Address] = ()
+        self._received = 0
         self.pulls = 0  # the upstream's state changes only with this
 
     def __len__(self) -> int:
@@ -95,8 +96,13 @@ class ItemReader(_Reader):
             if not chunk:
                 return None
             self._items += chunk.split()
+            self._received += len(chunk)
             self._addresses = chunk.addresses
         return self._items.popleft()
+
+    @property
+    def given(self) -> int:
+        return self._received - len(self._items)
 
     def put_back(self, item: Item) -> None:
         """Undo the last `next`."""
