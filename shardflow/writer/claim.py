@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from shardflow.errors import NotFound, ShardflowError
+from shardflow.errors import Denied, NotFound, ShardflowError
 from shardflow.limits import DEFAULT_LIMITS
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
@@ -34,6 +34,8 @@ class Claim:
             return self._storage.read(self._url, DEFAULT_LIMITS) == self._token
         except NotFound:
             return False
+        except Denied:  # a writer that may not read cannot see a rival, but may still write
+            return True
 
     def check(self) -> None:
         if not self.is_held():
@@ -60,4 +62,5 @@ class Claim:
             self.remove()
 
     def remove(self) -> None:
-        self._storage.delete(self._url)
+        with contextlib.suppress(Denied):  # a part needs no right to delete, and a claim left behind stops nobody
+            self._storage.delete(self._url)

@@ -33,6 +33,7 @@ log = logging.getLogger("shardflow")
 
 _CHUNK_BYTES, _CHUNK_ITEMS = 4 * MiB, 512
 _SHOWN = 20
+_TOO_LITTLE = "shardflow 0.1 recorded too little of the items or of fn to compare them"
 
 
 class Written(NamedTuple):
@@ -77,7 +78,7 @@ def write(
     if quality is not None and (max_side is None or not 1 <= quality <= 100):
         raise ValueError("quality runs from 1 to 100, and applies only with max_side")
     skip_errors = one_of(errors, "errors", ("raise", "skip")) == "skip"
-    reader = open_source(source, format, bool(fn), Context(storage, limits, url, check_part(part)), options)
+    reader = open_source(source, format, bool(fn), Context(storage, limits, url, check_part(part), append), options)
     shuffle = reader.shuffled if shuffle is None else shuffle
     if seed and not shuffle:
         raise ValueError("seed applies only with shuffle")
@@ -106,8 +107,12 @@ def write(
                 destination.name,
             )
         return written
-    destination.begin()
-    if job.opaque and destination.journal.shards:
+    destination.begin(job.outline())
+    content = reader.content
+    if destination.journal.job != job.hexdigest():
+        content = reader.outline
+        log.warning("%s: going on, though %s", destination.name, _TOO_LITTLE)
+    elif job.opaque and destination.journal.shards:
         log.warning("%s: going on, though %s", destination.name, _cannot_compare(job.opaque))
     if not destination.journal.done:
         sink = Sink(destination, *sizes)
@@ -117,7 +122,7 @@ def write(
                     reader, destination.journal, hashing.key("write", seed) if shuffle else None, stack
                 )
                 heavy = bool(fn or max_side) or reader.heavy
-                _Job(reader, destination, sink).run(
+                _Job(content, destination, sink).run(
                     items, count, lambda chunks: in_order(prepare, chunks, workers, heavy, executor)
                 )
         except BaseException:
@@ -139,11 +144,15 @@ def _already_done(destination: Destination, reader: Source, records: list[str]) 
     assert destination.before
     if reader.content():  # only its items can tell whether it is the same
         deque(reader.items(), maxlen=0)
-        if reader.content() not in (record.partition(":")[2] for record in records):
+        if {reader.content(), reader.outline()}.isdisjoint(_contents(records)):
             raise ShardflowError(
                 f"{destination.name}: it holds other data that starts alike; choose another folder, or overwrite"
             )
     return _summary(destination.before.shards, 0, already_done=True)
+
+
+def _contents(records: list[str]) -> set[str]:
+    return {record.partition(":")[2] for record in records}
 
 
 def _cannot_compare(kinds: set[str]) -> str:
@@ -152,13 +161,16 @@ def _cannot_compare(kinds: set[str]) -> str:
 
 def _voice_doubt(name: str, job: Fingerprint, reader: Source, records: list[str], append: bool) -> None:
     """Where a finished write only looks like this one, appending would either lose samples or repeat them."""
-    if opaque := job.opaque | reader.opaque():
+    opaque = job.opaque | reader.opaque()
+    items_unseen = reader.content() not in _contents(records)
+    if opaque:
         doubt = _cannot_compare(opaque)
-    elif not records[0].startswith(job.hexdigest()):
-        doubt = "shardflow 0.1 recorded too little of the items or of fn to compare them"
+    elif items_unseen or not records[0].startswith(job.hexdigest()):
+        doubt = _TOO_LITTLE
     else:
         return
-    if append:
+    # Where only inner code of fn went unseen, the items are known to be in the folder.
+    if append and (opaque or items_unseen or job.outline_misses_values):
         raise ShardflowError(
             f"{name}: cannot tell whether this data is there already, since {doubt}. If it is, leave out append; "
             "if not, add it with sf.ShardWriter(append=True), or write it to another folder"
@@ -177,7 +189,7 @@ def _ordered(
     else:
         shuffled = Shuffled(items, key, stack, show=True)
         items, count = shuffled.read_from(journal.position), shuffled.count
-    if journal.shards and journal.content != reader.content():
+    if journal.shards and journal.content not in (reader.content(), reader.outline()):
         raise ShardflowError("the items differ from those of the unfinished write; choose another folder, or overwrite")
     return items, count
 
@@ -185,17 +197,19 @@ def _ordered(
 class _Job:
     """Feeds items to the workers and their results to the sink, noting at each cut where to go on from."""
 
-    def __init__(self, reader: Source, destination: Destination, sink: Sink) -> None:
-        self._reader, self._destination, self._sink = reader, destination, sink
+    def __init__(self, content: Callable[[], str], destination: Destination, sink: Sink) -> None:
+        self._content = content
+        self._destination = destination
+        self._sink = sink
         self._contents: deque[str] = deque()  # the source's running hash before each item in flight
         self._chunk = 1
         self._notes = 0
 
     def _chunks(self, items: Iterator[Item]) -> Iterator[list[Item]]:
         chunk: list[Item] = []
-        self._contents.append(self._reader.content())
+        self._contents.append(self._content())
         for item in items:
-            self._contents.append(self._reader.content())
+            self._contents.append(self._content())
             chunk.append(item)
             if len(chunk) >= self._chunk:
                 yield chunk
@@ -226,7 +240,7 @@ class _Job:
                 advance(len(result))
         if not written and not journal.part:
             raise ShardflowError("the source holds no samples" + (", apart from those skipped" if sink.skipped else ""))
-        sink.finish(position=position, child=0, content=self._reader.content())
+        sink.finish(position=position, child=0, content=self._content())
 
     def _distinct(self, packed: Packed) -> Packed:
         key, numbers = packed.key, itertools.count(2)

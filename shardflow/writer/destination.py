@@ -108,8 +108,11 @@ class Destination:
     def _refuse(self, what: str) -> ShardflowError:
         return ShardflowError(f"{self.name}: {what}; choose another folder, or pass --overwrite (overwrite=True)")
 
-    def begin(self) -> None:
-        """Go on from this job's journal if there is one, and otherwise make sure that the folder is ours to write."""
+    def begin(self, outline: str = "") -> None:
+        """Go on from this job's journal if there is one, and otherwise make sure that the folder is ours to write.
+
+        Version 0.1 named a job by its `outline`. A job that it began keeps that name, so that all its parts agree.
+        """
         ours = self.journal.name(manifest.UNFINISHED)
         journals = sorted(
             (name for name in self._listed if name.startswith(manifest.UNFINISHED)), key=lambda n: n != ours
@@ -121,6 +124,8 @@ class Destination:
                 if self._overwrite:
                     break
                 raise
+            if outline and found.job == outline and not self._overwrite:
+                self.journal.job = outline
             if self.journal.job and found.job == self.journal.job:
                 if name == ours:
                     self.journal = found

@@ -35,6 +35,7 @@ class Fingerprint:
         self._detail: Any = None
         self._file_bytes = 0
         self.opaque: set[str] = set()  # names of the types whose values could not be looked into
+        self.outline_misses_values = False  # and not only code
 
     def outline(self) -> str:
         return self._hash.hexdigest()
@@ -77,6 +78,7 @@ class Fingerprint:
         if self._detail is None:
             self._detail = xxh3_128()
         self._detail.update(self._digest(value).encode())
+        self.outline_misses_values |= not isinstance(value, types.CodeType)
 
     def _object_digest(self, value: Any, seen: _Seen) -> str:
         if id(value) not in seen:

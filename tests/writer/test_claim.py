@@ -3,6 +3,8 @@
 import pytest
 
 import shardflow as sf
+from shardflow.errors import Denied
+from shardflow.storage.local import Local
 from shardflow.storage.store import Storage
 from tests.support.data import contents, flat, ids
 
@@ -88,3 +90,19 @@ def test_parts_run_side_by_side(place):
 
     written.append(sf.write(range(4), dest, sample, part=(0, 2), **options))
     assert [each.samples for each in written] == [2, 2]
+
+
+def deny(*arguments):
+    raise Denied("access denied")
+
+
+def test_writing_needs_no_right_to_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(Local, "open", deny)
+    assert sf.write([{"cls": 1}, {"cls": 2}], tmp_path, max_samples=1).samples == 2
+    monkeypatch.undo()
+    assert sorted(flat(list(ids(tmp_path)))) == [1, 2]
+
+
+def test_a_part_needs_no_right_to_delete(tmp_path, monkeypatch):
+    monkeypatch.setattr(Local, "delete", deny)
+    assert sf.write([{"cls": 1}, {"cls": 2}], tmp_path, part=(0, 2)).samples == 1

@@ -1,5 +1,6 @@
 """A write is taken for a finished one only if it is the same."""
 
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -11,6 +12,9 @@ import numpy as np
 import pytest
 
 import shardflow as sf
+from shardflow.storage.store import Storage
+from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.indexing import merge
 from tests.support.ranks import python
 
 
@@ -134,3 +138,64 @@ def test_what_version_0_1_could_not_see_is_doubted(tmp_path, caplog):
     assert "recorded too little" in caplog.text
     with pytest.raises(sf.ShardflowError, match="cannot tell"):
         sf.write(items, tmp_path, append=True)
+
+
+@contextlib.contextmanager
+def as_version_0_1():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Fingerprint, "hexdigest", Fingerprint.outline)
+        yield
+
+
+PATHS = [Path(str(i)) for i in range(6)]
+
+
+def named(path):
+    return {"txt": path.name}
+
+
+def texts(folder):
+    return sorted(sample["txt"] for sample in sf.shards(folder).decode())
+
+
+@pytest.mark.parametrize("items", [PATHS, ["plain", *PATHS]])
+def test_a_stream_that_version_0_1_finished_is_done(tmp_path, items):
+    with as_version_0_1():
+        sf.write(iter(items), tmp_path, describe)
+    assert sf.write(iter(items), tmp_path, describe).already_done
+    with pytest.raises(sf.ShardflowError, match="cannot tell"):
+        sf.write(iter(items), tmp_path, describe, append=True)
+
+
+def test_items_that_version_0_1_appended_with_inner_code_are_done(tmp_path):
+    function = FUNCTIONS["generator"][0]
+    with as_version_0_1():
+        sf.write(["a"], tmp_path, function, append=True)
+    assert [sf.write([item], tmp_path, function, append=True).already_done for item in "ab"] == [True, False]
+
+
+@pytest.mark.parametrize("container", [list, iter])
+def test_a_write_that_version_0_1_began_goes_on(tmp_path, caplog, container):
+    broken = {"4"}
+
+    def sample(path):
+        if path.name in broken:
+            raise KeyboardInterrupt
+        return named(path)
+
+    with as_version_0_1(), pytest.raises(KeyboardInterrupt):
+        sf.write(container(PATHS), tmp_path, sample, max_samples=1)
+    broken.clear()
+    sf.write(container(PATHS), tmp_path, sample, max_samples=1)
+    assert "going on, though" in caplog.text
+    assert texts(tmp_path) == list("012345")
+    assert sf.write(container(PATHS), tmp_path, sample, max_samples=1).already_done
+
+
+@pytest.mark.parametrize("container", [list, iter])
+def test_parts_join_those_of_version_0_1(tmp_path, container):
+    with as_version_0_1():
+        sf.write(container(PATHS), tmp_path, named, part=(0, 2))
+    sf.write(container(PATHS), tmp_path, named, part=(1, 2))
+    merge(tmp_path, Storage())
+    assert texts(tmp_path) == list("012345")

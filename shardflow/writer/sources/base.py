@@ -27,6 +27,7 @@ class Context(NamedTuple):
     limits: Limits
     dest: str
     part: tuple[int, int] | None = None
+    append: bool = False
 
 
 class Source:
@@ -46,6 +47,10 @@ class Source:
 
     def content(self) -> str:
         """A hash of the items given so far, for a source that `describe` cannot see through."""
+        return ""
+
+    def outline(self) -> str:
+        """`content` as version 0.1 made it."""
         return ""
 
     def opaque(self) -> set[str]:

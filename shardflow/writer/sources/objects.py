@@ -56,7 +56,7 @@ class Stream(Source):
         if getattr(source, "_endless", False):
             raise ValueError("the pipeline is endless; end it with take(n)")
         self.classes = None if classes is None else [str(name) for name in classes]
-        self._rest = pipelines.items(source, context.part)
+        self._rest = pipelines.items(source, context)
         self._content = Fingerprint()
         self._head = list(map(_own, itertools.islice(self._rest, 1)))
 
@@ -70,6 +70,9 @@ class Stream(Source):
 
     def content(self) -> str:
         return self._content.hexdigest()
+
+    def outline(self) -> str:
+        return self._content.outline()
 
     def opaque(self) -> set[str]:
         return self._content.opaque
