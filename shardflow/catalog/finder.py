@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from shardflow.archive.index import SUFFIX
+from shardflow.archive.index import SUFFIX, digest
 from shardflow.catalog import manifest, patterns, unfinished
 from shardflow.catalog.manifest import Entry, Manifest, read_manifest
 from shardflow.catalog.table import Listed, Shard
 from shardflow.errors import Denied, NotFound, ShardError
-from shardflow.limits import Limits
+from shardflow.limits import KiB, Limits
 from shardflow.storage import urls
 from shardflow.storage.backend import File
 from shardflow.storage.store import Storage
@@ -21,6 +21,26 @@ log = logging.getLogger("shardflow")
 # Up to these counts a manifest's shards are looked for at the start: by listing, or else with a request each.
 _LISTED, _ASKED = 10_000, 64
 _UNSEEN = File(None)
+_HEAD_BYTES = 64 * KiB
+_MOST_HEADS = 1024  # each costs a read at the start
+
+
+def hash_head(path: str) -> str:
+    """Of a local file's first bytes; empty if they cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return digest(file.read(_HEAD_BYTES))
+    except OSError:
+        return ""
+
+
+def _note_heads(shards: list[Shard]) -> None:
+    # A named pipe has no size, and so is not read from.
+    local = [shard for shard in shards if shard.samples is None and shard.size and urls.scheme(shard.url) == "file"]
+    if len(local) <= _MOST_HEADS:
+        with ThreadPoolExecutor(16) as pool:
+            for shard, head in zip(local, pool.map(hash_head, [shard.url for shard in local])):
+                shard.head = head
 
 
 def _some(names: list[str]) -> str:
@@ -63,7 +83,10 @@ class Finder:
         shards = [shard for part in parts for shard in part]
         if [shard.url for shard in shards[:2]] != named or len(named) > 1:  # one file does not pass for a whole set
             self._refuse_unfinished(shards)
-        return self._present(shards) if check else shards
+        if check:
+            shards = self._present(shards)
+            _note_heads(shards)
+        return shards
 
     def _refuse_unfinished(self, shards: list[Shard]) -> None:
         """A shard that its folder's manifest does not list may be part of a write that never got that far."""

@@ -1,6 +1,7 @@
 """Reading samples out of a set of shards: by number with an index, or in order without one."""
 
 import contextlib
+import logging
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Generator, Iterator
@@ -12,6 +13,7 @@ from shardflow.archive.grouping import Sample, group
 from shardflow.archive.index import Index, digest
 from shardflow.archive.tar import Readable, walk
 from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.finder import hash_head
 from shardflow.catalog.table import Shard
 from shardflow.errors import NotFound, ShardError
 from shardflow.limits import MiB, refusal
@@ -19,6 +21,8 @@ from shardflow.plan.order import GROUP
 from shardflow.storage import urls
 from shardflow.storage.cache import CachedDownload
 from shardflow.storage.store import Download, Info
+
+log = logging.getLogger("shardflow")
 
 INDEXED_SAMPLES = GROUP * 5 // 4
 _FEWEST_INDEXES = 20  # more than the spans in a lane, so that a few giant shards do not evict each other
@@ -153,6 +157,8 @@ class Reader:
     @contextlib.contextmanager
     def open(self, number: int, offset: int = 0) -> Iterator[Readable]:
         shard = self._set.table.shards[number]
+        if shard.head and not self._set.table.indexed:
+            self._accept_touch(shard)
         seek = False
         if offset and urls.scheme(shard.url) != "pipe":
             with contextlib.closing(self._download(shard, 0, 512)) as head:
@@ -162,6 +168,13 @@ class Reader:
             while offset and not seek and (skipped := stream.read(min(offset, MiB))):
                 offset -= len(skipped)
             yield stream
+
+    def _accept_touch(self, shard: Shard) -> None:
+        """Local files are touched to keep them from being purged, or are copied back, and that changes no sample."""
+        now = self._storage.info(shard.url)
+        if now.version != shard.version and now.size == shard.size and hash_head(shard.url) == shard.head:
+            shard.version = now.version
+            log.warning("%s: its time changed, but not its size or first bytes, so it is read as the same", shard.url)
 
     def _download(self, shard: Shard, start: int, end: int | None = None) -> Download | CachedDownload:
         found = None if self._set.table.indexed else shard.version

@@ -21,6 +21,7 @@ class Shard:
     digest: str = ""
     index: str | bytes = ""  # the index's URL, or the index itself where it could not be stored
     version: str | None = None  # when it was found; without checksums, only this shows that it was replaced
+    head: str = ""  # a hash of a local shard's first bytes then, since its version also changes when it is touched
 
 
 class Listed(Sequence[Shard]):

@@ -51,6 +51,17 @@ def test_a_streamed_shard_replaced_before_it_is_opened(tmp_path, request, place,
         list(pipe)
 
 
+@pytest.mark.parametrize("pattern", ["", "/*.tar", "/" + FIRST])
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_streamed_local_shard_may_be_touched(tmp_path, caplog, pattern, cached):
+    folder = texts(tmp_path / "a", 10, "old")
+    pipe = sf.shards(f"{folder}{pattern}", index=False, cache_dir=tmp_path / "cache" if cached else None)
+    for time in range(2):
+        os.utime(folder / FIRST, (time, time))
+        assert len(list(pipe)) == 10
+    assert "its time changed" in caplog.text
+
+
 def interrupt_write(folder, **options):
     with pytest.raises(KeyError), sf.ShardWriter(folder, max_samples=2, **options) as out:
         for i in range(5):
