@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shardflow as sf
+from shardflow.fields import decode
 from shardflow.fields.encode import encode
 from tests.support.data import numbered, tar_bytes
 
@@ -43,6 +44,7 @@ def silence(field):
 FIELDS = {
     "deflated npz": ("npz", lambda: understated_npz(zipfile.ZIP_DEFLATED)),
     "bzip2 npz": ("npz", lambda: understated_npz(zipfile.ZIP_BZIP2)),
+    "lzma npz": ("npz", lambda: understated_npz(zipfile.ZIP_LZMA)),
     "pth": ("pth", deflated_pth),
     "flac": ("flac", lambda: silence("flac")),
     "ogg": ("ogg", lambda: silence("ogg")),
@@ -74,3 +76,18 @@ def test_a_sample_of_many_members(tmp_path):
         list(sf.shards(path, limits=LIMITS))
     with pytest.raises(sf.ShardflowError, match=r'sample "a" has at least.*member='):
         sf.write(path, tmp_path / "out", limits=LIMITS)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_an_npz_of_any_compression_is_read(tmp_path, method):
+    data = zipped({f"{size}.npy": encode("npy", np.arange(size)) for size in (3, 5000)}, method)
+    (sample,) = sf.shards(numbered(tmp_path, 1, npz=lambda i: data)).decode()
+    assert [list(sample["npz"][name]) for name in ("3", "5000")] == [[0, 1, 2], list(range(5000))]
+
+
+def test_the_default_limit_admits_long_recordings_but_not_silence(monkeypatch):
+    monkeypatch.setattr(decode, "DEFAULT_LIMITS", LIMITS)
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 200_000)).astype(np.float32)
+    assert decode.decoder_for("ogg").one(encode("ogg", (noise, 48_000)), 0, LIMITS)[0].shape == noise.shape
+    with pytest.raises(ValueError, match="unpacks to"):
+        decode.decoder_for("flac").one(silence("flac"), 0, LIMITS)

@@ -1,14 +1,17 @@
 """Decoding a field by its extension."""
 
+import bz2
 import codecs
 import contextlib
 import functools
 import gzip
 import io
 import json
+import lzma
 import math
 import pickle
 import zipfile
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +25,11 @@ from shardflow.errors import ShardflowError
 from shardflow.fields import base
 from shardflow.fields.base import Decoder, Seeds, Simple
 from shardflow.fields.images import Decode
-from shardflow.limits import Limits, refusal
+from shardflow.limits import DEFAULT_LIMITS, Limits, refusal
 
 _DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
 _DEFLATE_RATIO = 1032  # the most that deflated bytes can grow
+_RECORDING_RATIO = 512  # as float32, Opus at its lowest bit rate grows this much; silent FLAC grows far more
 _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
 
 
@@ -125,10 +129,25 @@ def _check_unpacked(size: int, limits: Limits) -> None:
 
 def _unzip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
     """No more than the size that the member states. `ZipFile.read` unpacks all there is, and cuts it afterwards."""
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile cannot bound the others
-        raise ValueError("it is compressed by a method that NumPy does not write; save it with np.savez_compressed")
-    with archive.open(member) as file:
-        return file.read(member.file_size)
+    if member.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        with archive.open(member) as file:
+            return file.read(member.file_size)
+    # zipfile cannot bound these two, so it is asked for their bytes as they are stored.
+    stored = zipfile.ZipInfo(member.orig_filename)
+    stored.header_offset = member.header_offset
+    stored.compress_size = member.compress_size
+    stored.file_size = member.compress_size
+    packed = archive.read(stored)
+    if member.compress_type == zipfile.ZIP_BZIP2:
+        data = bz2.BZ2Decompressor().decompress(packed, member.file_size)
+    else:
+        # As an .lzma file starts: the coder's settings, a dictionary no larger than the data, and an unknown size.
+        dictionary = min(int.from_bytes(packed[5:9], "little"), member.file_size)
+        header = packed[4:5] + dictionary.to_bytes(4, "little") + b"\xff" * 8
+        data = lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(header + packed[9:], member.file_size)
+    if zlib.crc32(data) != member.CRC:
+        raise ValueError(f'the checksum of "{member.filename}" is wrong')
+    return data
 
 
 class _Npz(Decoder):
@@ -205,7 +224,9 @@ class _Audio(Decoder):
         soundfile = base.extra("soundfile", "audio", "decoding audio")
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             values = file.frames * file.channels
-            if values > len(data):  # otherwise it is hardly compressed, and the member's limit bounds it
+            # Hours of real sound pass the default limit, so only a lowered one refuses them.
+            is_recording = 4 * values <= _RECORDING_RATIO * len(data) and limits.unpacked >= DEFAULT_LIMITS.unpacked
+            if values > len(data) and not is_recording:  # the member's limit bounds what is hardly compressed
                 _check_unpacked(4 * values, limits)
             if file.seekable():
                 file.seek(0)  # as soundfile.read does

@@ -62,7 +62,7 @@ class Decode(_ImageDecoder):
     def one(self, data: bytes, seed: int, limits: Limits) -> np.ndarray:
         size = self._native_size(data, limits) if self.mode == "RGB" else None
         if not size:
-            return pillow.check_int(data, self.mode, self.exif, limits)
+            return pillow.whole(data, self.mode, self.exif, limits)
         out = np.empty((3, size[1], size[0]), np.uint8)
         if error := native.extension.decode(((data, (0, 0, *size), False, *size, out.ctypes.data),))[0]:
             raise ValueError(f"the JPEG is damaged: {error}")

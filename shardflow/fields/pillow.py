@@ -67,7 +67,7 @@ def to_8_bits(image: Any, mode: str) -> Any:
     return image if image.mode == mode else image.convert(mode)
 
 
-def check_int(data: bytes, mode: str | None, exif: bool, limits: Limits) -> np.ndarray:
+def whole(data: bytes, mode: str | None, exif: bool, limits: Limits) -> np.ndarray:
     """CHW. A `mode` of None keeps the stored channels and values."""
     source = open_image(data, limits)
     low_bytes = source.format == "PNG" and mode != "L" and _LOW_BYTES.get(source.tile[0][3])
