@@ -38,6 +38,11 @@ def _fill_class_once(fill: Callable[[type, Any], object], kind: type, state: Any
         _complete_classes.add(kind)
 
 
+def forget_classes() -> None:
+    """For a worker that outlives a job: the next copy of each class brings it up to date."""
+    _complete_classes.clear()
+
+
 class _Pickler(cloudpickle.Pickler):
     """cloudpickle, with cheap tensors, and with classes that come back as they were."""
 

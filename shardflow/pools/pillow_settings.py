@@ -1,8 +1,13 @@
 """Carrying Pillow's process-wide settings to a worker process, so that it decodes what a thread would."""
 
 import importlib
+import logging
 import sys
 from typing import Any
+
+from shardflow.pools.channel import dumps
+
+log = logging.getLogger("shardflow")
 
 _SWITCHES = {
     "PIL.Image": ("MAX_IMAGE_PIXELS",),
@@ -22,6 +27,19 @@ def _is_foreign(entry: Any) -> bool:
     return any(part and not str(getattr(part, "__module__", "")).startswith("PIL.") for part in parts)
 
 
+def _sendable(registry: dict[str, Any]) -> dict[str, Any]:
+    """A plugin that cannot be pickled must not stop workers, which may never need it."""
+    entries = {}
+    for name, entry in registry.items():
+        try:
+            dumps(entry)
+        except Exception as error:  # whatever the plugin's own pickling raises
+            log.warning("Pillow's plugin for %s cannot be sent to worker processes (%s), so they lack it", name, error)
+        else:
+            entries[name] = entry
+    return entries
+
+
 class PillowSettings:
     """The switches and registered plugins of the process that makes it. `apply` sets them in another."""
 
@@ -37,8 +55,8 @@ class PillowSettings:
         image = sys.modules.get("PIL.Image")
         if image and any(_is_foreign(entry) for name in _CODE_REGISTRIES for entry in getattr(image, name).values()):
             # Pillow's own entries go too. Unpickling imports their modules, which then cannot replace a plugin later.
-            self._registries = {name: dict(getattr(image, name)) for name in _CODE_REGISTRIES + _NAME_REGISTRIES}
-            self._formats = list(image.ID)
+            self._registries = {name: _sendable(getattr(image, name)) for name in _CODE_REGISTRIES + _NAME_REGISTRIES}
+            self._formats = [name for name in image.ID if name in self._registries["OPEN"]]
 
     def apply(self) -> None:
         for module, name, value in self._switches:

@@ -2,27 +2,38 @@
 
 import contextlib
 import functools
+import os
 import pickle
+import socket
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 from shardflow.limits import check_int
-from shardflow.pools.channel import dumps
+from shardflow.pools.channel import dumps, forget_classes
 from shardflow.pools.processes import Processes
 from shardflow.pools.threads import Handler, thread_pool
 
-_load = functools.lru_cache(maxsize=2)(pickle.loads)
+
+def _process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
+@functools.lru_cache(maxsize=2)
+def _load(handler: bytes, sender: tuple[str, int]) -> Handler:
+    if sender != _process():  # a class may have changed since an earlier write sent it here
+        forget_classes()
+    return pickle.loads(handler)
 
 
 def _ignore(step: int) -> None:
     pass
 
 
-def _call(handler: bytes, message: Any) -> Any:
+def _call(handler: bytes, sender: tuple[str, int], message: Any) -> Any:
     """An executor has no start-up hook, so the handler travels with each task and is unpickled once."""
-    return _load(handler)(message, _ignore)
+    return _load(handler, sender)(message, _ignore)
 
 
 def _submit(executor: Executor, function: Callable[[Any], Any], message: Any) -> Future[Any]:
@@ -42,7 +53,7 @@ def in_order(
         if isinstance(executor, ThreadPoolExecutor):
             submit = functools.partial(_submit, executor, lambda message: handler(message, _ignore))
         elif executor:
-            submit = functools.partial(_submit, executor, functools.partial(_call, dumps(handler)))
+            submit = functools.partial(_submit, executor, functools.partial(_call, dumps(handler), _process()))
         else:
             pool = Processes(workers, handler) if processes else thread_pool(workers, handler)
             submit = stack.enter_context(contextlib.closing(pool)).submit

@@ -2,6 +2,9 @@
 
 import enum
 import io
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor
 
 from PIL import Image, ImageFile
 
@@ -56,3 +59,26 @@ def test_deep_json_passes_in_both_directions(tmp_path):
     for _ in range(450):
         value = value["a"][0]
     assert value == 7
+
+
+def test_an_executor_sees_a_class_change_between_writes(tmp_path):
+    class Label:
+        value = 0
+
+        def __call__(self, item):
+            return {"cls": self.value}
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        for value in (1, 2):
+            Label.value = value
+            sf.write([0], tmp_path / str(value), Label(), executor=executor)
+            assert [sample["cls"] for sample in sf.shards(tmp_path / str(value)).decode()] == [value]
+
+
+def test_a_plugin_that_cannot_be_pickled_is_left_behind(monkeypatch, caplog):
+    lock = threading.Lock()
+    Image.init()
+    monkeypatch.setattr(Image, "ID", [*Image.ID, "DOT"])
+    monkeypatch.setitem(Image.OPEN, "DOT", (lambda file, name: lock, lambda head: False))
+    assert list(in_process(sf.from_dataset([1]).map(lambda number: number + 1))) == [2]
+    assert "plugin for DOT" in caplog.text
