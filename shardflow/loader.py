@@ -24,11 +24,12 @@ from shardflow.passes.caller import Asked, asked_by
 from shardflow.passes.cursor import Cursor
 from shardflow.passes.end_policy import WAYS_OUT, AgreedEnd, EndPolicy, needs_agreement
 from shardflow.passes.position import Position
-from shardflow.passes.restoring import restore
+from shardflow.passes.restoring import in_step, restore
 from shardflow.passes.running import run_pass
 from shardflow.pipeline import Pipeline, known_length
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
+from shardflow.stages.fields import KeyRange
 
 log = logging.getLogger("shardflow")
 
@@ -102,7 +103,10 @@ class Loader:
             reads_next_epoch=count > 0 or self._program.endless[-1],
         )
         self._layout: Layout | None = None
-        self._saved: list[saving.Saved] = []  # the last that were loaded, since the layout may yet change
+        self._fixed_steps = self._steps if self._program.counted[-1] else None
+        # The last load, and the `set_epoch` calls since. They are made again if the layout changes before any batch.
+        self._saved: list[saving.Saved] = []
+        self._epochs_set: list[int] = []
         self._open_cursor(Position(self._program.endless[-1]))
 
     def _open_cursor(self, position: Position) -> None:
@@ -149,8 +153,10 @@ class Loader:
                     f"this loader has been running as rank {old.rank} of {old.world_size}, and now finds itself rank "
                     f"{layout.rank} of {layout.world_size}; to go on, load its state into a new Loader"
                 )
-            if position.loaded:
-                position = restore(self._saved, self._program, layout).at_epoch(position.visible_epoch, None)
+            if self._saved:
+                position = restore(self._saved, self._program, layout)
+                for epoch in self._epochs_set:
+                    position = position.at_epoch(epoch, self._fixed_steps)
             self._cursor.close()
             self._cursor.move(position)
         self._layout = layout
@@ -173,7 +179,9 @@ class Loader:
                 position.step,
                 position.epoch,
             )
-        self._cursor.move(position.at_epoch(epoch, self._steps if self._program.counted[-1] else None))
+        if not position.started:
+            self._epochs_set.append(epoch)
+        self._cursor.move(position.at_epoch(epoch, self._fixed_steps))
 
     def skip(self, batches: int) -> None:
         """Move on by this many batches without reading them, into later epochs if need be. The count must be fixed."""
@@ -220,7 +228,9 @@ class Loader:
         return map_tensors(self._normalize._for_item(batch, self._program.collated), item)
 
     def _topic(self) -> str:
-        return xxh3_64_hexdigest(repr(self._program.signature()).encode())
+        """Names this pipeline among the ranks. Their functions may differ, so of those stages only `split` counts."""
+        splits = [repr(operation) for operation in self._pipe._recipe.operations if isinstance(operation, KeyRange)]
+        return xxh3_64_hexdigest(repr((self._program.signature(), splits)).encode())
 
     def _agreed_end(self, layout: Layout, asked: Asked) -> AgreedEnd:
         user = weakref.ref(self)
@@ -240,7 +250,10 @@ class Loader:
         if self._layout.world_size == 1:
             return [own]
         texts = gather(self._topic(), self._layout, encode(own), self._rank_timeout)
-        return saving.name_ranks_if_apart(list(map(decode, texts)))
+        states = list(map(decode, texts))
+        if self._program.shared and not in_step(saving.parse(states, self._program, bool(self._steps)), self._program):
+            return saving.name_ranks(states)
+        return states
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on at the next batch. Takes one rank's state or a list of all, and refuses what does not fit."""
@@ -251,6 +264,7 @@ class Loader:
             self._cursor.close()
         self._cursor.move(position)
         self._saved = saved
+        self._epochs_set = []
         self._layout = layout
 
     def stats(self) -> Stats:

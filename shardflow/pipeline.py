@@ -14,6 +14,7 @@ from shardflow.graph.program import Program
 from shardflow.graph.recipe import POLICIES, Grouped, Operation, Recipe, Shuffle, group_layout
 from shardflow.graph.segment import name_of
 from shardflow.limits import check_int, one_of
+from shardflow.passes.caller import calling_lines
 from shardflow.passes.iterator import PipelineIterator
 from shardflow.passes.shared_epoch import SharedEpoch
 from shardflow.plan.split import Layout
@@ -105,6 +106,10 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         """Whether the caller gave rank= and world_size=, so that the launcher's do not count."""
         return self._recipe.options.world_size is not None
 
+    def _count_own_epochs(self) -> None:
+        """For the writer: a pipeline that is built in a loop moves on an epoch, but a rerun needs the same order."""
+        self._epochs = self._epochs.without_inherited()
+
     def _unpadded(self, layout: Layout) -> Iterator[Any]:
         """For the writer: a pass as that rank would make it, with no sample repeated to even out the ranks."""
         options = self._recipe.options
@@ -139,9 +144,9 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         return self._with((*self._recipe.operations, operation), text or repr(operation))
 
     def _with(self, operations: tuple[Operation, ...], text: str) -> "Pipeline":
-        return Pipeline(
-            replace(self._recipe, operations=operations), f"{self._text}.{text}", self._epochs.derived(text)
-        )
+        code = getattr(getattr(operations[-1], "function", None), "__code__", None)  # lambdas all print alike
+        epochs = self._epochs.derived((text, code, calling_lines()))
+        return Pipeline(replace(self._recipe, operations=operations), f"{self._text}.{text}", epochs)
 
     def shuffle(self, n: int | None = None) -> "Pipeline":
         """Shuffle anew each epoch. The first shuffle reorders the reads themselves, wherever it stands.

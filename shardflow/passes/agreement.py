@@ -17,6 +17,7 @@ class Agreement(Board):
     def _known(self, rank: int) -> tuple[int, bool]:
         value = self.values.get(rank, "0")
         if value == _FAILED:
+            self.claim()  # so that all who try again meet on the next board
             raise RankError(f"the loader of rank {rank} failed; its own error says why")
         return int(value.removesuffix(_DRY)), value.endswith(_DRY)
 

@@ -71,7 +71,7 @@ class AgreedEnd(EndPolicy):
     ) -> None:
         super().__init__(program, cursor, layout)
         self._agree = agree
-        self._glance = asked is Asked.GLANCE
+        self._only_looks = asked.only_looks
         self._drop = program.options.uneven == "drop"
         self._dry_at: int | None = None
         self._padding = cursor.position.point.padding
@@ -88,7 +88,7 @@ class AgreedEnd(EndPolicy):
         if not step:
             return super().more(handed)  # every rank has a first batch, or fails
         has_own = not self._padding and self._cursor.look(self._layout)
-        if self._glance and not handed:  # the others may not be there to ask
+        if self._only_looks and not handed:  # the others may not be there to ask
             return has_own or (not self._drop and self._pad())
         if handed:  # a pass that is left after one batch starts again, so it must not use up its board
             self._agreement.claim()
@@ -145,7 +145,7 @@ class AgreedEnd(EndPolicy):
             )
 
     def fail(self) -> None:
-        if self._agreed or not self._glance:
+        if self._agreed or not self._only_looks:
             with contextlib.suppress(RuntimeError):  # the store may be what failed
                 self._agreement.fail()
 

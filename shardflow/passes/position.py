@@ -17,18 +17,16 @@ class Pass:
     dropped: bool = False  # its iterator was let go, or the loader closed, before StopIteration
 
     @property
-    def is_glance(self) -> bool:
-        return self.asked is Asked.GLANCE and self.handed <= 1
-
-    @property
     def is_peek(self) -> bool:
         """Whether the caller only looked at the first batch, as `next(iter(loader))` does.
 
-        Such a pass does not use up its epoch. In mid-epoch, though, one turn of a loop is a step like any other: the
-        unbroken run would have been many batches into its pass.
+        Such a pass does not use up its epoch. In mid-epoch, though, one turn of a loop that can go on is a step like
+        any other: the unbroken run would have been many batches into its pass.
         """
-        if self.is_glance or self.handed > 1:
-            return self.is_glance
+        if self.handed > 1:
+            return False
+        if self.asked.only_looks:
+            return True
         mid_epoch = self.before.step > 0
         if self.finished:
             return self.dropped and not mid_epoch
@@ -85,7 +83,7 @@ class Position:
     def begun(self, asked: Asked) -> "Position":
         """The first batch of a pass was asked for. The pass is finished at once if its epoch is spent."""
         before = self.settled()
-        if before.spent and asked is Asked.GLANCE:
+        if before.spent and asked.only_looks:
             return before
         latest = Pass(before, asked, finished=before.spent)
         return replace(before, latest=latest, loaded=False, started=True, spent=False)
@@ -102,14 +100,16 @@ class Position:
 
     def finished(self) -> "Position":
         assert self.latest
-        if self.latest.is_glance and not self.latest.handed:
+        if self.latest.asked.only_looks and not self.latest.handed:
             return self.latest.before
         return self._next_epoch(follows=True)._with_pass(finished=True)
 
     def dropped(self) -> "Position":
         """A glance is undone at once. Any other pass may be a last step before a save, so it stands until settled."""
         assert self.latest
-        return self.latest.before if self.latest.is_glance else self._with_pass(dropped=True)
+        if self.latest.asked is Asked.GLANCE and self.latest.is_peek:
+            return self.latest.before
+        return self._with_pass(dropped=True)
 
     def closed(self) -> "Position":
         """Closing the loader in mid-pass is a `break`."""
@@ -125,7 +125,7 @@ class Position:
     def continues_with(self, epoch: int) -> bool:
         """Whether `at_epoch` keeps what a settled position knows, and does not start that epoch afresh."""
         just_finished = self.loaded and self.follows and epoch == self.epoch - 1
-        stream_goes_on = self.endless and self.step > 0 and epoch == self.epoch + 1  # as after a `break`
+        stream_goes_on = self.loaded and self.endless and self.step > 0 and epoch == self.epoch + 1
         return epoch == self.epoch or just_finished or stream_goes_on
 
     def at_epoch(self, epoch: int, fixed_steps: int | None) -> "Position":
@@ -135,7 +135,7 @@ class Position:
             point = Point(skip=epoch * fixed_steps) if fixed_steps else Point(epoch)
             return Position(self.endless, epoch, point=point, started=position.started)
         if epoch > position.epoch:
-            return replace(position._next_epoch(), loaded=False, started=True)
+            return replace(position._next_epoch(), loaded=False)  # as after a `break` in the unbroken run
         return replace(position, spent=epoch < position.epoch)
 
     def skipped(self, batches: int, left: int | float, length: int) -> "Position":

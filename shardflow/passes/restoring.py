@@ -40,21 +40,27 @@ def _places(entries: list[Saved]) -> str:
     return ", ".join(f"epoch {epoch} step {step}" for epoch, step in places[:8])
 
 
-def _choose_shared(entries: list[Saved], program: Program, layout: Layout) -> Saved:
-    """Such an entry says where all ranks are, which is true only if they were saved in step."""
+def in_step(entries: list[Saved], program: Program) -> bool:
+    """For states that stand for all ranks: whether the furthest of these really does."""
+    if any(saved.layout for saved in entries):
+        return False
     leader = _leader(entries)
-    others = [saved for saved in entries if saved._replace(follows=leader.follows, layout=leader.layout) != leader]
+    others = [saved for saved in entries if saved._replace(follows=leader.follows) != leader]
     if not others:
-        return leader
+        return True
+    if program.options.uneven != "keep" or not all(_has_finished(saved, leader, program) for saved in others):
+        return False
+    # Shares get shorter from rank to rank, so those that have ended a step before the others are the last ones.
+    first_short = Layout(len(entries) - len(others), len(entries))
+    return not chain.open_idle(program, first_short, leader.origin, leader.nodes).left()
+
+
+def _choose_shared(entries: list[Saved], program: Program, layout: Layout) -> Saved:
+    if in_step(entries, program):
+        return _leader(entries)
     for saved in entries:
         if saved.layout == layout:
             return saved
-    if program.options.uneven == "keep" and all(_has_finished(saved, leader, program) for saved in others):
-        # The last ranks have the shortest shares, and may have ended a step before the others.
-        world_size = leader.layout.world_size if leader.layout else len(entries)
-        first_short = Layout(world_size - len({saved.layout or id(saved) for saved in others}), world_size)
-        if not chain.open_idle(program, first_short, leader.origin, leader.nodes).left():
-            return leader
     raise StateError(
         f"the ranks' states were saved at different steps ({_places(entries)}), and such states go on exactly only at "
         "the same world size, each on its own rank: load what loader.gather_states() gave, or states[rank]. "

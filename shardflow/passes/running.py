@@ -1,5 +1,6 @@
 """One pass of a Loader, from its first batch to whatever ends it."""
 
+import logging
 import math
 from collections.abc import Callable, Generator
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from shardflow.passes.board import RankError
 from shardflow.passes.cursor import Cursor
 from shardflow.passes.end_policy import EndPolicy
+
+log = logging.getLogger("shardflow")
 
 
 def run_pass(
@@ -56,6 +59,13 @@ def _finish(cursor: Cursor) -> None:
 def _drop(cursor: Cursor) -> None:
     cursor.move(cursor.position.dropped())
     latest = cursor.position.latest
+    if latest and latest.handed == 1 and not (latest.is_peek or latest.finished):
+        log.warning(
+            "a loop was left after one batch, at step %d of epoch %d. That is a break, so the next pass is the next "
+            "epoch; to look at a batch and go on from here, write next(iter(loader))",
+            latest.before.step + 1,
+            latest.before.epoch,
+        )
     if not latest or latest.is_peek or not latest.finished:
         _stop(cursor)
 

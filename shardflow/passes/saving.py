@@ -59,10 +59,8 @@ def dump(position: Position, program: Program, layout: Layout, steps_per_epoch: 
     return {f"{_KEY}/rank{layout.rank}": json.dumps(content | layout._asdict())}
 
 
-def name_ranks_if_apart(states: list[StateDict]) -> list[StateDict]:
-    """A state for all ranks names none. Where the ranks' states differ after all, each must say whose it is."""
-    if _KEY not in states[0] or all(state == states[0] for state in states):
-        return states
+def name_ranks(states: list[StateDict]) -> list[StateDict]:
+    """A state for all ranks names none. Where the ranks were not in step after all, each must say whose it is."""
     return [
         {_KEY: json.dumps(json.loads(state[_KEY]) | Layout(rank, len(states))._asdict())}
         for rank, state in enumerate(states)

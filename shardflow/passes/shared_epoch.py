@@ -13,7 +13,7 @@ import multiprocessing.util
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch.utils.data
@@ -44,7 +44,8 @@ class SharedEpoch:
         self._owners: set[int] = set()
         self._joins: Counter[str] = Counter()
         self.chosen: int | None = None  # by `set`, here or on a pipeline that this one was then built from
-        self._derived: dict[str, SharedEpoch] = {}
+        self._derived: dict[Hashable, SharedEpoch] = {}
+        self._inherited = 0
         if not name:  # otherwise this may be a worker that is starting up, and the file is not its to remove
             self._path()
 
@@ -52,18 +53,23 @@ class SharedEpoch:
         """A process being spawned shares the count. Any other copy goes on from it alone."""
         return SharedEpoch, (self._next(), self._name if multiprocessing.context.get_spawning_popen() else None)
 
-    def derived(self, stage: str) -> "SharedEpoch":
-        """The count for this pipeline with one more stage.
+    def derived(self, stage: Hashable) -> "SharedEpoch":
+        """The count for this pipeline with one more stage. `stage` says which, and where in the program it is added.
 
-        It goes on from that of the last one with the same stage, as when a pipeline is built anew for each epoch.
+        It goes on from that of the last one for the same `stage`, as when a loop builds a pipeline for each epoch.
         """
         earlier = self._derived.get(stage)
         count = SharedEpoch(earlier._next() if earlier else self.chosen or 0)
         count.chosen = self.chosen
         if earlier:
             count._derived = earlier._derived.copy()
+            count._inherited = count._first - (self.chosen or 0)
         self._derived[stage] = count
         return count
+
+    def without_inherited(self) -> "SharedEpoch":
+        """A count that stands where this one would, had no earlier pipeline handed its epochs on to it."""
+        return SharedEpoch(self._next() - self._inherited) if self._inherited else self
 
     def _path(self) -> str:
         """One file for each trainer process, since ranks may have got the pipeline from a common parent."""
@@ -98,6 +104,7 @@ class SharedEpoch:
     def set(self, epoch: int) -> None:
         self.chosen = epoch
         self._derived = {}
+        self._inherited = 0
         with self._open() as record:
             record.update(next=epoch, passes={}, sure=True)
 

@@ -48,6 +48,8 @@ class Repeat(Step):
         furthest = last if finished else max(self.read_round(remainder.own) for remainder in current)
         remainders: list[Remainder] = []
         for remainder in resharding.remainders:
+            if self.times is None and remainder.epoch != resharding.epoch and remainder.states is None:
+                continue  # a `take` further on would have cut it short at a place that nobody knows
             begun = self.read_round(remainder.own)
             later = range(begun + 1, (furthest if remainder.epoch == resharding.epoch else last) + 1)
             if len(remainders) + len(later) > _MOST_REMAINDERS:

@@ -1,6 +1,6 @@
 """Cutting a stream short."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from shardflow.batches.chunk import Chunk
 from shardflow.graph.memory import Allowance
@@ -28,12 +28,10 @@ class Take(Step):
         return _Taking(upstream, stop - start, read_count(state, "taken"), setting.counted)
 
     def reshard(self, resharding: Resharding) -> tuple[State, Resharding]:
-        """Each new rank goes on from the furthest count. What a rank had left of earlier epochs lay beyond the cut."""
-        current = [remainder for remainder in resharding.remainders if remainder.epoch == resharding.epoch]
-        resharding = replace(resharding, remainders=current)
+        """Each new rank goes on from the furthest count."""
         taken = resharding.largest("taken")
         if resharding.even:  # items that were only waiting count on the rank that now has them
-            handed = max(read_count(remainder.own, "taken") - len(remainder.waiting) for remainder in current)
+            handed = max(read_count(each.own, "taken") - len(each.waiting) for each in resharding.remainders)
             taken = max(0, handed) + len(resharding.waiting)
         return {"taken": taken}, resharding.upstream()
 

@@ -1,5 +1,6 @@
 """Ranks find each other's keys through peeks, other loaders, restarts and new process groups."""
 
+import contextlib
 import datetime
 import os
 import time
@@ -110,3 +111,24 @@ def test_a_process_that_lives_on_into_a_new_group(tmp_path):
         return gathered
 
     assert run_ranks(job, 3) == [[(7, 2), (7, 2)], [(7, 2)], [(7, 2)]]
+
+
+@pytest.mark.parametrize("uneven", ["pad", "drop"])
+def test_ranks_meet_again_after_failures_in_a_row(uneven):
+    def job(rank):
+        faults = [OSError(), OSError()] if rank == 0 else []
+
+        def flaky(number):
+            if number == 8 and faults:
+                raise faults.pop()
+            return True
+
+        loader = loader_of(sf.from_dataset(range(40), uneven=uneven).filter(flaky))
+        seen = []
+        while loader.epoch == 0:
+            with contextlib.suppress(OSError, sf.ShardflowError):
+                seen.extend(loader)
+            dist.barrier()
+        return flat(seen)
+
+    assert flat(run_ranks(job, 2)) == list(range(40))

@@ -339,7 +339,7 @@ for index in (True, False):
 
 
 @pytest.mark.parametrize("steps_per_epoch", [None, 4])
-def test_one_turn_of_a_loop_after_a_resume_is_a_break(folder, steps_per_epoch):
+def test_one_turn_of_a_loop_after_a_resume_is_a_break(folder, steps_per_epoch, caplog):
     def make():
         return sf.Loader(ids(folder).batch(4), workers=0, steps_per_epoch=steps_per_epoch)
 
@@ -351,8 +351,13 @@ def test_one_turn_of_a_loop_after_a_resume_is_a_break(folder, steps_per_epoch):
             break
     resumed = make()
     resumed.load_state_dict(state)
-    for _ in resumed:
+    for _ in resumed:  # this one could never have gone on, so it is a peek
         break
+    assert resumed.epoch == 0 and not caplog.records
+    for step, _ in enumerate(resumed, 2):
+        if step == 2:
+            break
+    assert "That is a break" in caplog.text
     assert resumed.epoch == unbroken.epoch == 1 and flat(list(resumed)) == flat(list(unbroken))
 
 
@@ -383,7 +388,9 @@ def test_a_pipeline_that_is_built_anew_for_each_epoch_moves_on(folder, epochs, c
         return flat(list(base.decode().to_tuple("cls").batch(8)))
 
     assert [one_pass() for _ in range(3)] == epochs[:3]
-    assert flat(list(base.decode().to_tuple("cls").batch(5))) == epochs[0]
+    assert one_pass() == epochs[0]  # from another line, as a preview on one rank would be
+    firsts, seconds = (list(base.map(function)) for function in (lambda s: s["cls"], lambda s: s["cls"] + b""))
+    assert firsts == seconds
     base.set_epoch(2)
     assert [one_pass() for _ in range(2)] == epochs[2:]
     sf.Loader(base.batch(8))

@@ -66,9 +66,10 @@ def test_transitions_follow_the_rules(endless, script):
             saved = position.settled()
             position = Position(endless, saved.epoch, saved.step, saved.point, loaded=True)
         else:
+            loaded = position.settled().loaded
             position = position.at_epoch(number, LENGTH if endless else None)
             if number != epoch:
-                streamed = streamed if step and number == epoch + 1 else number * LENGTH
+                streamed = streamed if loaded and step and number == epoch + 1 else number * LENGTH
                 epoch, step = number, 0
         assert position.visible_epoch == epoch
 
@@ -89,13 +90,29 @@ class Probe:
         yield asked_by(sys._getframe().f_back)
 
 
+class Wrapper:
+    """As a progress bar wraps a loader."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        for item in self.inner:  # noqa: UP028
+            yield item
+
+
 CALLERS = {
     "found = next(iter(probe))": Asked.GLANCE,
     "found = next(iter(holder.probe), None)": Asked.GLANCE,
     "found = [next(iter(probes['train']))][0]": Asked.GLANCE,
     "found = next(iter(Probe()))": Asked.GLANCE,
-    "for found in probe: break": Asked.LOOP,
-    "for _, found in enumerate(probe): break": Asked.LOOP,
+    "found = next(iter(each for each in probe))": Asked.OTHER,
+    "found = next(iter(Wrapper(probe)))": Asked.GLANCE,
+    "for found in probe: break": Asked.ONCE,
+    "for _, found in enumerate(Wrapper(probe)): break": Asked.ONCE,
+    "for found in probe: pass": Asked.LOOP,
+    "for _, found in enumerate(Wrapper(probe)): pass": Asked.LOOP,
+    "for found in probe: " + "probe.__class__.__name__; " * 200: Asked.LOOP,
     "(found,) = [each for each in probe]": Asked.LOOP,
     "items = iter(probe); found = next(items)": Asked.OTHER,
     "next(iter(probe)); (found,) = list(iter(probe))": Asked.OTHER,
@@ -103,7 +120,7 @@ CALLERS = {
 }
 
 
-@pytest.mark.parametrize("source", CALLERS)
+@pytest.mark.parametrize("source", CALLERS, ids=lambda source: source[:60])
 @pytest.mark.parametrize("in_function", [False, True])
 def test_the_calling_code_is_recognized(source, in_function):
     probe = Probe()

@@ -50,7 +50,10 @@ def test_gathered_states_at_unequal_steps_go_on_exactly(folder):
     def job(rank):
         loader = sf.Loader(ids(folder, uneven="keep").batch(2), workers=0)
         before, _ = advance(loader, (8, 3)[rank])
-        loader.load_state_dict(loader.gather_states())
+        states = loader.gather_states()
+        with pytest.raises(sf.ShardflowError, match="each on its own rank"):
+            loader.load_state_dict(states[1 - rank])
+        loader.load_state_dict(states)
         return flat([before, list(loader)])
 
     assert sorted(flat(run_ranks(job, 2))) == list(range(41))
@@ -64,7 +67,32 @@ def test_a_rank_with_a_shorter_share_may_have_finished(folder):
     assert sorted(seen + flat([list(loader) for loader in resume(make, states, 3)])) == list(range(41))
 
 
+def test_ranks_in_step_resume_in_one_epoch_although_one_had_finished(folder):
+    def job(rank):
+        loader = sf.Loader(ids(folder, uneven="keep").batch(10), workers=0)
+        advance(loader, 2)
+        loader.load_state_dict(loader.gather_states())
+        return loader.epoch, len(list(loader))
+
+    assert run_ranks(job, 2) == [(0, 1), (0, 0)]
+
+
+@pytest.mark.parametrize("steps", [(99, 3), (3, 99)])
+def test_a_state_is_loaded_again_when_the_rank_turns_out_to_be_another(folder, steps, monkeypatch):
+    def make(rank, world_size):
+        return ids(folder, rank=rank, world_size=world_size, uneven="keep").filter(bool).batch(2)
+
+    states = save(make, steps)[1]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    loader = sf.Loader(make(None, None), workers=0)
+    loader.load_state_dict(states)
+    monkeypatch.setenv("RANK", "1")
+    assert flat(list(loader)) == flat(list(resume(make, states, 2)[1]))
+
+
 REPEATS = {
+    "after a take that cuts nothing": (lambda pipe: pipe.take(10**6).repeat(2), 2),
     "twice twice": (lambda pipe: pipe.repeat(2).repeat(2), 4),
     "three times": (lambda pipe: pipe.repeat(3), 3),
     "with a buffer between": (lambda pipe: pipe.repeat(2).flat_map(lambda s: [s]).shuffle(3).repeat(3), 6),

@@ -27,7 +27,7 @@ def items(source: Any, context: Context) -> Iterator[Any]:
     if not _is_pipeline(source):
         _check_loader(source, context)
         return iter(source)
-    _count_own_epochs(source)
+    source._count_own_epochs()
     layout = source._layout()
     part = context.part
     if layout.world_size == 1:
@@ -60,22 +60,6 @@ def _is_named_after(dest: str, rank: int) -> bool:
     return bool(re.search(rf"{ending}|/rank[_=-]?0*{rank}/", path))
 
 
-def _count_own_epochs(pipe: Any) -> None:
-    """A pipeline that is built anew goes on to the next epoch, but a rerun or another part needs the same order."""
-    epochs = pipe._epochs
-    if not epochs._first:
-        return
-    passes = epochs._next() - epochs._first
-    if epochs.chosen is None:
-        epoch = passes
-    elif passes:
-        epoch = epochs._next()
-    else:
-        epoch = epochs.chosen
-    pipe._epochs = type(epochs)()  # a new count, so that later builds still go on from the old one
-    pipe.set_epoch(epoch)
-
-
 def _check_loader(source: Any, context: Context) -> None:
     """sf.Loader and torch's DataLoader run their pipeline themselves, as one rank."""
     pipe: Any = getattr(source, "_pipe", None)
@@ -83,7 +67,7 @@ def _check_loader(source: Any, context: Context) -> None:
         pipe = getattr(source, "dataset", None)
         if not _is_pipeline(pipe):
             return
-        _count_own_epochs(pipe)
+        pipe._count_own_epochs()
     layout = pipe._layout()
     if pipe._has_own_rank or layout.world_size == 1:
         return
