@@ -99,6 +99,7 @@ class Loader:
             prefetch=None if prefetch == "auto" else check_int(prefetch, "prefetch"),
             io_threads=None if io_threads == "auto" else check_int(io_threads, "io_threads"),
             timeout=timeout,
+            steps_per_epoch=self._steps,
             snapshots=not self._program.counted[-1],
             reads_next_epoch=count > 0 or self._program.endless[-1],
         )
@@ -217,8 +218,6 @@ class Loader:
         cursor.move(cursor.position.begun(asked))
         if spent:
             return
-        if self._steps:
-            cursor.reset_error_counts()
         policy = self._agreed_end(layout, asked) if agreed else EndPolicy(self._program, cursor, layout)
         yield from run_pass(cursor, policy, self._steps, self._normalized if self._normalize else None)
 

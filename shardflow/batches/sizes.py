@@ -1,7 +1,8 @@
 """Estimating how many bytes items hold."""
 
-import dataclasses
+import itertools
 import sys
+import types
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,10 @@ from shardflow.limits import KiB, MiB
 
 _DEEPEST = 6
 _SAMPLED = 4  # elements that stand for a long list
-_LARGE_ITEM = 16 * KiB  # from here on, weighing each item costs little beside handling it
+_MOST_ATTRIBUTES = 32  # and entries of a dict, that are looked at
+_LARGE_ITEM = 16 * KiB
+_SLOW_ITEM = 100e-6
+_SLOW_CHUNK = 10e-3
 _LIGHT_CHUNK = 2 * MiB
 _TRUSTED_CHUNKS = 15
 
@@ -33,7 +37,9 @@ def weigh(value: Any, depth: int = 0, sampled: bool = True) -> int:
     if isinstance(value, Records):
         return sum(weigh(part, depth, sampled) for part in value.columns)
     if isinstance(value, dict):
-        return 64 * len(value) + (sum(weigh(item, depth + 1) for item in value.values()) if depth < _DEEPEST else 0)
+        looked_at = min(len(value), _MOST_ATTRIBUTES) if depth < _DEEPEST else 0
+        content = sum(weigh(item, depth + 1) for item in itertools.islice(value.values(), looked_at))
+        return 64 * len(value) + content * len(value) // max(1, looked_at)
     if isinstance(value, Deferred):
         return 64 * len(value) + (value.size() if isinstance(value, Slices) else 0)
     if isinstance(value, Stack):
@@ -44,17 +50,24 @@ def weigh(value: Any, depth: int = 0, sampled: bool = True) -> int:
         return value.numel() * value.element_size()
     if hasattr(value, "getbands"):  # a Pillow image
         return 4 * value.width * value.height
-    return sys.getsizeof(value) + (weigh(_attributes(value), depth + 1) if depth < _DEEPEST else 0)
+    return sys.getsizeof(value) + (weigh(_own_attributes(value), depth + 1, sampled=False) if depth < _DEEPEST else 0)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    """Users wrap samples and batches in classes of their own."""
-    if isinstance(value, type):
-        return {}
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    attributes = getattr(value, "__dict__", {})
-    return attributes if type(attributes) is dict and len(attributes) <= 16 else {}
+def _attributes(value: Any) -> list[tuple[Any, int]]:
+    """Each with the number of references to it."""
+    names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())][:_MOST_ATTRIBUTES]
+    found = [getattr(value, name, None) for name in names if isinstance(name, str) and not name.startswith("__")]
+    return [(attribute, sys.getrefcount(attribute)) for attribute in found]
+
+
+_SOLE_REFERENCE = _attributes(types.SimpleNamespace(only=object()))[0][1]
+
+
+def _own_attributes(value: Any) -> list[Any]:
+    """Users wrap samples in classes of their own. What others refer to as well, such as a vocabulary, costs nothing."""
+    if isinstance(value, (int, float, type)):
+        return []
+    return [attribute for attribute, references in _attributes(value) if references <= _SOLE_REFERENCE]
 
 
 class Scale:
@@ -64,15 +77,16 @@ class Scale:
         self._each = 0.0
         self._trusted = 0
 
-    def weigh(self, items: Column, input_size: int) -> int:
-        """`input_size` is the size of what the items were made from."""
+    def weigh(self, items: Column, input_size: int, seconds: float) -> int:
+        """`input_size` is the size of what the items were made from, and `seconds` how long that took."""
         count = len(items)
         if not count:
             return 0
-        large = max(input_size / count, self._each) >= _LARGE_ITEM
-        if self._trusted and max(input_size, self._each * count) < _LIGHT_CHUNK:
+        # Beside large items, or slow work, weighing each item costs little.
+        thorough = max(input_size / count, self._each) >= _LARGE_ITEM or seconds / count >= _SLOW_ITEM
+        if self._trusted and seconds < _SLOW_CHUNK and max(input_size, self._each * count) < _LIGHT_CHUNK:
             self._trusted -= 1
         else:
-            self._each = weigh(items, sampled=not large) / count
+            self._each = weigh(items, sampled=not thorough) / count
             self._trusted = _TRUSTED_CHUNKS
         return int(self._each * count)

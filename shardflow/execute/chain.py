@@ -13,7 +13,7 @@ from shardflow.graph.resharding import Resharding
 from shardflow.graph.segment import Segment
 from shardflow.graph.source import SourceSetting
 from shardflow.graph.states import States
-from shardflow.graph.step import Setting
+from shardflow.graph.step import Setting, Step
 from shardflow.plan import hashing
 from shardflow.plan.split import Layout
 from shardflow.stages.batch import Batch, Tail
@@ -29,6 +29,8 @@ class Chain:
         self._resources = resources
         self._opener = program.source.start()
         self._sources = sum(not member.children for member in program.family())
+        every_step = (step for member in program.family() for step in member.steps if isinstance(step, Step))
+        self._held_back = sum(step.capacity - 1 for step in every_step)
         steps = program.steps
         self._runners = {
             step: SegmentRunner(step, program, resources, following.size if isinstance(following, Batch) else 1)
@@ -92,6 +94,7 @@ class Chain:
             readers=world_size * workers,
             period=world_size if program.rotates else 1,
             sources=self._sources,
+            held_back=self._held_back,
             ledger=resources.ledger,
             pull_bytes=resources.pull_bytes,
             counts=resources.meter.counts,

@@ -42,7 +42,7 @@ class FailureBudget:
         self.reset_counts()
 
     def reset_counts(self) -> None:
-        """Safe to call from the loop's thread."""
+        """A pass of an endless stream has ended."""
         self._bad_by_epoch = defaultdict(Counter)
 
     def spend(self, failure: Failure, program: Program, address: Address) -> None:

@@ -53,16 +53,27 @@ class Output:
         return Snapshot(tail.before, lambda: {"held": [*addresses[count:], *tail.own()["held"]]})
 
 
-def outputs(program: Program, resources: Resources, handoff: Handoff, start: Point) -> Generator[Output, None, None]:
-    """Goes on into the following epochs. When padding, it goes round the same one, and marks every item."""
+def outputs(
+    program: Program, resources: Resources, handoff: Handoff, start: Point, step: int
+) -> Generator[Output, None, None]:
+    """From `start`, which is at that `step` of its pass, on into the following epochs.
+
+    When padding, it goes round the same epoch, and marks every item.
+    """
     chain = Chain(program, resources)
     # Batches, and whatever goes to a device, are queued one by one, so that `prefetch` counts them.
     singly = handoff.moves or program.form is Form.BATCHES
     allowance = Allowance(1 if singly else CHUNK, min(LARGEST_PULL, resources.queue_bytes // 2))
+    steps_per_epoch = resources.settings.steps_per_epoch
     masks = program.options.uneven == "mask"
     snapshot = start.lap if start.padding else start.nodes
 
     def output_of(chunk: Chunk, node: Node) -> Output:
+        nonlocal step
+        step += len(chunk)
+        if steps_per_epoch and step >= steps_per_epoch:
+            step %= steps_per_epoch
+            resources.failures.reset_counts()
         items = columns.rows(chunk.items)
         if masks:
             items = [(item, _mask(address, start.padding)) for item, address in zip(items, chunk.addresses)]

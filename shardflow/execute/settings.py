@@ -20,6 +20,7 @@ class Settings:
     prefetch: int | None = None
     io_threads: int | None = None
     timeout: float | None = None
+    steps_per_epoch: int | None = None
     worker: tuple[int, int] = (0, 1)  # which of how many DataLoader workers this process is
     seed_globals: bool = False  # this process is such a worker, so its global generators are ours to set
     snapshots: bool = False  # each chunk's state is noted, since arithmetic cannot give it

@@ -118,8 +118,7 @@ class SegmentRunner:
         if isinstance(outcome, Task):
             outcome = self.resources.wait(outcome, "workers", functools.partial(self._describe, outcome, labels))
         assert isinstance(outcome, Outcome)
-        size = self._scale.weigh(outcome.items, flight.input_size) if self.segment.stages else flight.input_size
-        self._measure(outcome, flight, size)
+        size = self._measure(outcome, flight)
         provenances = labels.provenances
         if outcome.keys:
             provenances = [(shard, key, offset) for (shard, _, offset), key in zip(provenances, outcome.keys)]
@@ -135,18 +134,22 @@ class SegmentRunner:
         kept = ran if outcome.kept is None else [ran[i] for i in outcome.kept]
         return Landed(chunk.with_items(outcome.items, size, kept), kept, sorted(bad))
 
-    def _measure(self, outcome: Outcome, flight: Flight, size: int) -> None:
+    def _measure(self, outcome: Outcome, flight: Flight) -> int:
+        """Learn from a task, and give the size of its outputs."""
         total = 1e-9
         for name, (items, seconds) in zip(self._names, outcome.timings):
             self.resources.meter.add_stage(name, items, seconds)
             total += seconds
+        size = self._scale.weigh(outcome.items, flight.input_size, total) if self.segment.stages else flight.input_size
         count = len(flight.labels)
         if self._may_inline and count >= 8:
             light = total / count < TRIVIAL_SECONDS * (4 if self._trivial else 1)
             self._credit = min(_MOST_CREDIT, self._credit + 1) if light else max(0, self._credit - 1)
         self._input_bytes = flight.input_size // count
         if len(outcome.items):  # what a filter let none of through says nothing of their size
-            self._output_bytes = size // len(outcome.items)
+            # It falls slowly, so that a few small items among large ones do not make the next task large.
+            self._output_bytes = max(size // len(outcome.items), self._output_bytes * 7 // 8)
         most = min(_TASK_SECONDS * count / total, _LARGEST_TASK)
         growth = 8 * count if self._output_bytes else 2 * count
         self._task_items = max(1, int(min(most, max(self._task_items, growth))))
+        return size

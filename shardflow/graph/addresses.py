@@ -31,8 +31,8 @@ def unwrapped(address: Address) -> Address:
     return address
 
 
-def source_and_epoch(address: Address) -> tuple[tuple[str, ...], int]:
-    """Where the item's first sample came from: its source's name in each mix, outermost first, and its epoch."""
+def first_sample(address: Address) -> tuple[tuple[str, ...], int]:
+    """The item's first sample: its source's name in each mix, outermost first, and its address there."""
     names: tuple[str, ...] = ()
     while type(address) is list:
         kind = address[0]
@@ -45,7 +45,12 @@ def source_and_epoch(address: Address) -> tuple[tuple[str, ...], int]:
             address = address[1][0][0]
         else:
             address = address[1]
-    return names, address >> EPOCH_SHIFT
+    return names, address
+
+
+def source_and_epoch(address: Address) -> tuple[tuple[str, ...], int]:
+    names, sample = first_sample(address)
+    return names, sample >> EPOCH_SHIFT
 
 
 def validity(address: Address) -> Any:

@@ -37,10 +37,11 @@ class Ledger:
         """What is left for reading ahead. Buffers are the user's choice, and take none of it."""
         return self.budget - (self.total - self._buffered)
 
-    def change(self, account: "Account", size: int, relative: bool) -> None:
+    def change(self, account: "Account", size: int, relative: bool, close: bool = False) -> None:
         with self._lock:
             if account.closed:
                 return
+            account.closed = close
             difference = size if relative else size - account.size
             account.size += difference
             self.total += difference
@@ -78,5 +79,4 @@ class Account:
 
     def close(self) -> None:
         """Work that is still running in other threads then adds nothing."""
-        self.set(0)
-        self.closed = True
+        self._ledger.change(self, 0, relative=False, close=True)

@@ -34,6 +34,7 @@ class Setting:
     readers: int  # the ranks and DataLoader workers that divide the data
     period: int  # the epochs after which the lengths of this rank's shares repeat
     sources: int  # more than 1 after a mix
+    held_back: int  # the items that all of the program's buffers may hold
     ledger: Ledger
     pull_bytes: int  # how much it may pull beyond what it needs
     counts: Counter[str]  # for `stats()`
@@ -44,6 +45,11 @@ class Step:
 
     counted = False  # its output count follows from its input count, and its node has `left` and `skip`
     remakes = True  # it makes, drops or reorders items, so a `shuffle(n)` after it is a buffer and not the plan's
+
+    @property
+    def capacity(self) -> int:
+        """How many items the user has asked it to hold."""
+        return 1
 
     def signature(self) -> str:
         """What must be the same for a state to load."""

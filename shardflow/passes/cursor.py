@@ -86,7 +86,7 @@ class Cursor:
         resources = Resources(self._program, layout, settings, self._workers, self.meter)
         self.meter.watch(resources.ledger)
         make_supply = Prefetcher if settings.workers else Supply
-        return make_supply(outputs(self._program, resources, self._handoff, point), resources)
+        return make_supply(outputs(self._program, resources, self._handoff, point, self.position.step), resources)
 
     def look(self, layout: Layout) -> bool:
         """Wait for the next item. False where the chain has ended; when padding, only once for each lap."""
@@ -130,10 +130,6 @@ class Cursor:
             self._taken_up_to = self._next
         self._at_end = output.last and self._next == len(output.items)
         return item, self._at_end
-
-    def reset_error_counts(self) -> None:
-        if self._supply:
-            self._supply.resources.failures.reset_counts()
 
     def _end_supply(self) -> None:
         supply = self._supply

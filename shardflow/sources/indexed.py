@@ -15,12 +15,10 @@ from shardflow.plan import split
 from shardflow.plan.order import Shuffling
 from shardflow.plan.split import Ranges
 from shardflow.sources.lane import Lane, spot_of
+from shardflow.sources.piece_queue import PieceQueue
 from shardflow.sources.planner import Planner
-from shardflow.sources.read_ahead import ReadAhead
-from shardflow.sources.shards import ShardSource
+from shardflow.sources.shards import NEARBY_ATTEMPTS, ShardSource
 from shardflow.sources.sized import SizedNode, SizedSource
-
-_NEARBY_ATTEMPTS = 3
 
 
 class IndexedSource(ShardSource, SizedSource):
@@ -43,7 +41,7 @@ class _IndexedOpener:
     def __init__(self, source: IndexedSource) -> None:
         self._source = source
         self._planner: Planner | None = None
-        self._early: ReadAhead | None = None
+        self._early: PieceQueue | None = None
 
     def open(self, setting: SourceSetting, state: State | None) -> Node:
         shuffling = self._source.divided_shuffling(setting)
@@ -57,19 +55,19 @@ class _IndexedOpener:
             self._early.close()
             self._early = None
 
-    def begin(self, setting: SourceSetting, planner: Planner, ranges: Ranges) -> ReadAhead:
+    def begin(self, setting: SourceSetting, planner: Planner, ranges: Ranges) -> PieceQueue:
         """The reads for these ranges, which are under way already if the epoch before guessed them right."""
         early = self._early
         if early and early.ranges == ranges:
             self._early = None
             return early
         self._drop_early()
-        return ReadAhead(planner, setting.resources, ranges)
+        return PieceQueue(planner, setting.resources, ranges)
 
-    def next_epoch(self, setting: SourceSetting, planner: Planner, limit: int | None) -> ReadAhead:
+    def next_epoch(self, setting: SourceSetting, planner: Planner, limit: int | None) -> PieceQueue:
         if not self._early:
             lane = Lane(setting.program, setting.resources.layout, setting.epoch + 1, None)
-            self._early = ReadAhead(planner, setting.resources, split.section(lane.ranges, 0, limit))
+            self._early = PieceQueue(planner, setting.resources, split.section(lane.ranges, 0, limit))
         return self._early
 
 
@@ -81,20 +79,20 @@ class _IndexedNode(SizedNode):
         self._setting = setting
         self._opener = opener
         self._planner = planner
-        self._read_ahead: ReadAhead | None = None
+        self._queue: PieceQueue | None = None
         self._limit: int | None = None  # the next epoch is likely to be cut as short as this one
 
-    def _next_epoch(self) -> ReadAhead | None:
+    def _next_epoch(self) -> PieceQueue | None:
         if not self.resources.settings.reads_next_epoch:
             return None
         return self._opener.next_epoch(self._setting, self._planner, self._limit)
 
     def fetch(self, allowance: Allowance) -> Chunk:
-        if not self._read_ahead:
+        if not self._queue:
             self._limit = self.allowed if self.allowed < self.lane.left else None
             ranges = split.section(self.lane.ranges, 0, self.allowed)
-            self._read_ahead = self._opener.begin(self._setting, self._planner, ranges)
-        buffer = self._read_ahead.front(self._next_epoch).buffer
+            self._queue = self._opener.begin(self._setting, self._planner, ranges)
+        buffer = self._queue.front(self._next_epoch).buffer
         return buffer.take(self.lane.advance(buffer.fitting(allowance)))
 
     def derive(self, addresses: Sequence[Address], trial: bool = False) -> Chunk:
@@ -124,12 +122,12 @@ class _IndexedNode(SizedNode):
     def stand_in(self, address: Address, attempt: int) -> Address:
         """First from the same window, whose indexes are at hand."""
         anywhere = super().stand_in(address, attempt)
-        if attempt >= _NEARBY_ATTEMPTS:
+        if attempt >= NEARBY_ATTEMPTS:
             return anywhere
         window = self._planner.window(address)
         position = window.start + spot_of(anywhere).position % (window.stop - window.start)
         return address - spot_of(address).position + position
 
     def close(self) -> None:
-        if self._read_ahead:
-            self._read_ahead.close()
+        if self._queue:
+            self._queue.close()

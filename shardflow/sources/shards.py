@@ -9,6 +9,8 @@ from shardflow.limits import MiB
 from shardflow.plan.order import Shuffling
 from shardflow.storage import urls
 
+NEARBY_ATTEMPTS = 3  # stand-ins that are taken from near the bad sample. Saved states pin this
+
 
 class ShardSource(Source):
     """A set of shards, with the sizes that decide its order."""

@@ -85,6 +85,26 @@ def read_blocks(
         yield cut()
 
 
+class Rereading:
+    """One shard's blocks, from which some are picked in their order."""
+
+    def __init__(self, shard: int, blocks: Generator[StreamBlock, None, None]) -> None:
+        self._shard = shard
+        self._blocks = blocks
+        self._latest: StreamBlock | None = None
+
+    def reaches(self, shard: int, offset: int) -> bool:
+        return shard == self._shard and self._latest is not None and self._latest.start <= offset
+
+    def block_at(self, offset: int) -> StreamBlock | None:
+        if not self._latest or self._latest.start < offset:
+            self._latest = next((found for found in self._blocks if found.start >= offset), None)
+        return self._latest if self._latest and self._latest.start == offset else None
+
+    def close(self) -> None:
+        self._blocks.close()
+
+
 class _Strand:
     """The blocks of some shards, read one after the other. None marks a shard's end."""
 
@@ -94,20 +114,35 @@ class _Strand:
         self.queued = 0  # bytes in the queue
         self.unfinished = 0  # bytes read that are in no block yet
         self.awaited = False
-        self.changed = threading.Condition()
+        self.reserved = 0  # for the large file that is being read
+
+    @property
+    def held(self) -> int:
+        return self.queued + self.unfinished + self.reserved
 
 
 class StreamReaders:
-    """Owns a thread for each strand. One that is past its room reads only while its next block is waited for."""
+    """Owns a thread for each strand. One that finds no room reads only while its next block is waited for."""
 
     def __init__(
-        self, shards: ShardSet, resources: Resources, strands: list[tuple[list[int], int]], block_bytes: int, room: int
+        self,
+        shards: ShardSet,
+        resources: Resources,
+        strands: list[tuple[list[int], int]],
+        block_bytes: int,
+        lead: int,
+        room: int,
     ) -> None:
-        """Each of `strands` is the shards to read, and the offset in the first. They divide `room`."""
+        """Each of `strands` is the shards to read, and the offset in the first.
+
+        They divide `lead`, but each may be one block ahead in any case, as far as all of them fit in `room`.
+        """
         self._shards = shards
         self._resources = resources
         self._block_bytes = block_bytes
-        self._room = room // len(strands)
+        self._lead = lead // len(strands)
+        self._room = room
+        self._changed = threading.Condition()
         self._stop = threading.Event()
         self._reader = Reader(shards, self._stop, resources.meter.counts)
         self._strands = [_Strand(Account(resources.ledger)) for _ in strands]
@@ -131,47 +166,57 @@ class StreamReaders:
         except BaseException as error:
             self._add(strand, error)
 
-    def _wait_for_turn(self, strand: _Strand, size: int) -> bool:
-        """Until that many more bytes fit, or are needed now. Gives whether they fit."""
+    def _reserve(self, strand: _Strand, size: int) -> bool:
+        """Wait until that many more bytes fit, or are needed now. Gives whether they fit."""
 
         def fits() -> bool:
-            return strand.queued + strand.unfinished + size <= self._room
+            if strand.queue and strand.held + size > self._lead:
+                return False
+            return sum(each.held for each in self._strands) + size <= self._room
 
-        with strand.changed:
-            strand.changed.wait_for(lambda: fits() or (strand.awaited and not strand.queue) or self._stop.is_set())
+        with self._changed:
+            self._changed.wait_for(lambda: fits() or (strand.awaited and not strand.queue) or self._stop.is_set())
             if self._stop.is_set():
                 raise Cancelled
-            return fits()
+            fitted = fits()
+            strand.reserved = size
+            strand.account.set(strand.held)
+            return fitted
 
     def _before_read(self, strand: _Strand, size: int) -> None:
-        self._wait_for_turn(strand, size)
-        with strand.changed:
+        if not strand.reserved:
+            self._reserve(strand, size)
+        with self._changed:
+            strand.reserved = max(0, strand.reserved - size)
             strand.unfinished += size
-            strand.account.set(strand.queued + strand.unfinished)
 
     def _read_large(self, strand: _Strand, size: int, read: Callable[[], Member]) -> Member:
-        if self._wait_for_turn(strand, 2 * size):  # it is there twice while it is read
-            return read()
-        return wait(self._oversized.submit(read), self._stop)
+        fits = self._reserve(strand, 2 * size)  # it is there twice while it is read
+        member = read() if fits else wait(self._oversized.submit(read), self._stop)
+        with self._changed:
+            strand.reserved = 0
+            strand.account.set(strand.held)
+            self._changed.notify_all()
+        return member
 
     def _add(self, strand: _Strand, entry: StreamBlock | BaseException | None) -> None:
-        with strand.changed:
+        with self._changed:
             strand.queue.append(entry)
             if isinstance(entry, StreamBlock):
                 strand.queued += entry.stop - entry.start
                 strand.unfinished = max(0, strand.unfinished - (entry.stop - entry.start))
             else:
                 strand.unfinished = 0
-            strand.changed.notify_all()
+            self._changed.notify_all()
 
     def next(self, number: int) -> StreamBlock | None:
         """The next block of that strand."""
         strand = self._strands[number]
-        with strand.changed:
+        with self._changed:
             if not strand.queue:
                 strand.awaited = True
-                strand.changed.notify_all()
-                while not strand.changed.wait_for(lambda: strand.queue, 0.05):
+                self._changed.notify_all()
+                while not self._changed.wait_for(lambda: strand.queue, 0.05):
                     if self._resources.stop.is_set():
                         raise Cancelled
                 strand.awaited = False
@@ -180,15 +225,15 @@ class StreamReaders:
                 raise entry
             if entry:
                 strand.queued -= entry.stop - entry.start
-            strand.account.set(strand.queued + strand.unfinished)
-            strand.changed.notify_all()
+            strand.account.set(strand.held)
+            self._changed.notify_all()
             return entry
 
     def close(self) -> None:
         self._stop.set()
+        with self._changed:
+            self._changed.notify_all()
         for strand in self._strands:
-            with strand.changed:
-                strand.changed.notify_all()
             strand.account.close()
         self._oversized.close()
         self._threads.close()

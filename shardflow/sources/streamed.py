@@ -24,8 +24,8 @@ from shardflow.limits import MiB
 from shardflow.plan import hashing
 from shardflow.plan.order import Shuffling
 from shardflow.plan.split import Layout
-from shardflow.sources.shards import ShardSource
-from shardflow.sources.stream_readers import StreamBlock, StreamReaders, read_blocks
+from shardflow.sources.shards import NEARBY_ATTEMPTS, ShardSource
+from shardflow.sources.stream_readers import Rereading, StreamBlock, StreamReaders, read_blocks
 from shardflow.sources.stream_window import OFFSET_BITS, SAMPLE_BITS, StreamWindow, locate
 from shardflow.storage import urls
 
@@ -35,7 +35,6 @@ _UNSHUFFLED_STRANDS = 4
 _LARGEST_BLOCK = MiB
 
 _UNSHUFFLED_LEAD = 64 * MiB
-_NEARBY_ATTEMPTS = 3
 
 
 class StreamedSource(ShardSource):
@@ -99,7 +98,9 @@ class _StreamedNode(SourceNode):
         self._window: StreamWindow | None = None
         read_bytes = self._resources.read_bytes
         window = self._shuffling.window_bytes if self._shuffling.permute else 0
-        self._lead = min(window or _UNSHUFFLED_LEAD, max(read_bytes // 8, (read_bytes - window) * 3 // 4))
+        self._lead = window or _UNSHUFFLED_LEAD
+        self._reading_room = max(read_bytes // 8, (read_bytes - window) * 3 // 4)
+        self._rereading: Rereading | None = None
 
     def _deal(self) -> list[list[int]]:
         """This reader's shards, as strands."""
@@ -123,7 +124,9 @@ class _StreamedNode(SourceNode):
     def _read(self, strand: int) -> StreamBlock | None:
         if not self._readers:
             rest = [(shards[place.shard :], place.offset) for shards, place in zip(self._strands, self._places)]
-            self._readers = StreamReaders(self._shards, self._resources, rest, self._block_bytes, self._lead)
+            self._readers = StreamReaders(
+                self._shards, self._resources, rest, self._block_bytes, self._lead, self._reading_room
+            )
         place = self._places[strand]
         with self._resources.waiting("storage", functools.partial(self._describe, self._strands[strand][place.shard])):
             found = self._readers.next(strand)
@@ -166,7 +169,7 @@ class _StreamedNode(SourceNode):
             self._used = 0
             self._window.close()
         resources = self._resources
-        window = StreamWindow(self._program, resources, self._epoch, resources.read_bytes - self._lead)
+        window = StreamWindow(self._program, resources, self._epoch, resources.read_bytes - self._reading_room)
         self._window = window
         self._gather(window)
         order = None
@@ -187,6 +190,7 @@ class _StreamedNode(SourceNode):
         self._resources.meter.counts[_share_count(self._program)] = share
 
     def pull(self, allowance: Allowance) -> Chunk | None:
+        self._stop_rereading()
         window = self._window
         while not window or self._used >= window.count:
             window = self._next_window()
@@ -206,17 +210,29 @@ class _StreamedNode(SourceNode):
             shard, offset, _ = locate(address)
             wanted[shard][offset].append(place)
         chunks: dict[int, Chunk] = {}
-        reader = self._resources.reader(self._shards)
-        for shard, places in wanted.items():
-            last = max(places)
-            with contextlib.closing(read_blocks(reader, self._shards, shard, min(places), self._block_bytes)) as blocks:
-                for found in blocks:
-                    chunks |= {place: self._sample(found, addresses[place]) for place in places.pop(found.start, ())}
-                    if found.start >= last:
-                        break
-            if places:
-                raise Lost.because(f"{urls.redact(self._shards.table.shards[shard].url)} has changed")
+        for shard, places in sorted(wanted.items()):
+            for offset in sorted(places):
+                found = self._reread(shard, offset)
+                chunks |= {place: self._sample(found, addresses[place]) for place in places[offset]}
+        if trial:
+            self._stop_rereading()
         return Chunk.join([chunks[place] for place in range(len(addresses))])
+
+    def _reread(self, shard: int, offset: int) -> StreamBlock:
+        """The shard stays open, since a state's items come back a few at a time and a pipe cannot seek."""
+        if not self._rereading or not self._rereading.reaches(shard, offset):
+            self._stop_rereading()
+            reader = self._resources.reader(self._shards)
+            self._rereading = Rereading(shard, read_blocks(reader, self._shards, shard, offset, self._block_bytes))
+        found = self._rereading.block_at(offset)
+        if not found:
+            raise Lost.because(f"{urls.redact(self._shards.table.shards[shard].url)} has changed")
+        return found
+
+    def _stop_rereading(self) -> None:
+        if self._rereading:
+            self._rereading.close()
+            self._rereading = None
 
     def _sample(self, found: StreamBlock, address: int) -> Chunk:
         number = locate(address)[2] % len(found.block)  # a stand-in is chosen before its block's length is known
@@ -235,7 +251,7 @@ class _StreamedNode(SourceNode):
     def stand_in(self, address: Address, attempt: int) -> Address:
         """From the same block, or failing that from the start of any shard, which even a pipe reaches quickly."""
         draw = hashing.key("stand-in", self._program.options.seed, address, attempt)
-        if attempt >= _NEARBY_ATTEMPTS:
+        if attempt >= NEARBY_ATTEMPTS:
             shard = (draw >> 32) % len(self._shards.table.shards)
             address = (address >> EPOCH_SHIFT << EPOCH_SHIFT) + (shard << OFFSET_BITS + SAMPLE_BITS)
         return (address >> SAMPLE_BITS << SAMPLE_BITS) + draw % (1 << SAMPLE_BITS)
@@ -244,6 +260,7 @@ class _StreamedNode(SourceNode):
         return None
 
     def close(self) -> None:
+        self._stop_rereading()
         if self._readers:
             self._readers.close()
         if self._window:

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardflow import native
 from shardflow.archive.block import Block, Spans
+from shardflow.archive.grouping import RESERVED
 from shardflow.archive.slices import SPAN_BYTES, Slices
 from shardflow.batches import columns
 from shardflow.batches.chunk import Address, Chunk, Provenance
@@ -151,7 +152,6 @@ class WindowBuffer:
         self._fields: dict[str, _Field] = {}
         self._failures: dict[int, Failure] = {}
         self._gaps = False
-        self._names: list[str] | None = None
         self.taken = 0
 
     def __len__(self) -> int:
@@ -161,9 +161,9 @@ class WindowBuffer:
         """Put the samples `picks` of block `number`, or all of its samples, in `slots`."""
         chosen = slice(None) if picks is None else picks
         self._labels.blocks[number] = block.shard, block.keys, block.starts, chosen, slots
-        self._field_names[number] = tuple(block.columns)
+        self._field_names[number] = (*RESERVED, *block.columns)
         sizes = np.full(len(slots), _SLOT_BYTES + _FIELD_BYTES * len(block.columns))
-        for name in self._field_names[number]:
+        for name in list(block.columns):
             field = self._fields.get(name) or self._fields.setdefault(
                 name, _Field(len(self), len(self._field_names), self._tiers)
             )
@@ -202,23 +202,38 @@ class WindowBuffer:
         self._account.add(-self._size_of(start, stop))
         self._freed += 1
 
+    @cached
+    def _block_numbers(self) -> np.ndarray | None:
+        """Each slot's block; None if all samples have the same fields, in one order."""
+        if not self._gaps and len(set(self._field_names)) == 1:
+            return None
+        numbers = np.empty(len(self), np.int64)
+        for number, (*_, slots) in enumerate(self._labels.blocks):
+            numbers[slots] = number
+        return numbers
+
+    def _samples(self, fields: dict[str, Column], slots: slice) -> Column:
+        """Each has its fields in its own block's order, which does not depend on how the window was cut."""
+        if self._block_numbers is None:
+            return columns.dicts({name: fields[name] for name in self._field_names[0]})
+        rows = columns.rows(columns.dicts(fields))
+        return [
+            {name: row[name] for name in self._field_names[number] if row[name] is not None}
+            for row, number in zip(rows, self._block_numbers[slots].tolist())
+        ]
+
     def take(self, addresses: Sequence[Address]) -> Chunk:
         """The next samples, one for each address. Only once all blocks are in."""
-        if self._names is None:  # in the blocks' order, not in that of their arrival
-            self._names = list(dict.fromkeys(name for names in self._field_names for name in names))
-            self._gaps |= any(len(names) < len(self._names) for names in self._field_names)
         count = len(addresses)
         slots = slice(self.taken, self.taken + count)
         self.taken = slots.stop
         keys = Deferred(functools.partial(self._labels.keys, slots), count)
         shards = Deferred(functools.partial(self._labels.shards, slots), count)
         provenances = Deferred(functools.partial(self._labels.provenances, slots), count)
-        fields: dict[str, Column] = {name: self._fields[name].take(slots) for name in self._names}
+        fields: dict[str, Column] = {name: field.take(slots) for name, field in self._fields.items()}
         while self._freed < slots.stop * self._tiers // len(self):
             self._free_tier()
-        items: Column = columns.dicts({"__key__": keys, "__url__": shards, **fields})
-        if self._gaps:
-            items = [{name: value for name, value in row.items() if value is not None} for row in columns.rows(items)]
+        items = self._samples({"__key__": keys, "__url__": shards, **fields}, slots)
         failures = {slot - slots.start: bad for slot, bad in self._failures.items() if slots.start <= slot < slots.stop}
         size = self._size_of(slots.start, slots.stop)
         return Chunk(items, addresses, self.seeds[slots], provenances, size, failures, keys)

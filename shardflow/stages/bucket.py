@@ -29,6 +29,10 @@ class Bucket(HoldingStep):
     buffer: int
     drop_last: bool
 
+    @property
+    def capacity(self) -> int:
+        return self.buffer
+
     def signature(self) -> str:
         return "bucket"  # its limits may change at a restart, as a batch size may
 
@@ -70,7 +74,7 @@ class _Bucketing(HoldingNode):
     """
 
     def __init__(self, step: Bucket, upstream: Node, state: State | None, setting: Setting) -> None:
-        super().__init__(step, upstream, state, setting, capacity=step.buffer)
+        super().__init__(step, upstream, state, setting)
         self._step = step
         self._buckets: dict[Any, _OpenBucket] = {}
         self._numbers = itertools.count()

@@ -13,6 +13,7 @@ log = logging.getLogger("shardflow")
 FRUITLESS = 256  # items that may always vanish in a row
 _FRUITLESS_IN_A_MIX = 2**17  # the same while some source has not been drawn, since it may be a light one
 _EPOCHS_FOR_EACH_READER = 20
+_BUFFER_TURNS = 20
 
 
 def patience(setting: Setting) -> int:
@@ -53,7 +54,8 @@ class Drought:
         self._dropped += len(addresses)
         for source, epoch in map(source_and_epoch, addresses):
             self._epochs.setdefault(source, set()).add(epoch)
-        if self._dropped < FRUITLESS:
+        # A buffer mixes epochs, so those of the dropped items say nothing until it has turned over many times.
+        if self._dropped < FRUITLESS + _BUFFER_TURNS * self._setting.held_back:
             return
         whole_epochs = min(map(len, self._epochs.values())) - 2  # the first and the last are only parts
         seen_all = len(self._epochs) == self._setting.sources or self._dropped >= _FRUITLESS_IN_A_MIX

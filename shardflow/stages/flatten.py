@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardflow.batches.chunk import Address, Chunk, Item
-from shardflow.graph.addresses import CHILD, is_kind
+from shardflow.graph.addresses import CHILD, first_sample, is_kind
 from shardflow.graph.memory import Allowance
 from shardflow.graph.node import Lost, Node
 from shardflow.graph.states import State, is_count
@@ -84,7 +84,7 @@ class _Flattening(PiecewiseNode):
         places_by_parent: dict[str, list[int]] = {}
         for place, (_, parent, _) in enumerate(addresses):
             places_by_parent.setdefault(repr(parent), []).append(place)
-        groups = [places for _, places in sorted(places_by_parent.items())]
+        groups = sorted(places_by_parent.values(), key=lambda places: first_sample(addresses[places[0]]))
         found = {}
         count = 1  # a few parents at a time, since each may be large
         while groups:

@@ -72,10 +72,8 @@ class HoldingNode(Node):
     When `emit` returns, each item that it took must have been emitted, be in `held`, or be counted in `dropped`.
     """
 
-    def __init__(
-        self, step: HoldingStep, upstream: Node, state: State | None, setting: Setting, capacity: int = 1
-    ) -> None:
-        """`capacity` is the number of items that the user has asked it to hold."""
+    def __init__(self, step: HoldingStep, upstream: Node, state: State | None, setting: Setting) -> None:
+        capacity = step.capacity
         self.upstream = upstream
         self.incoming = ItemReader(upstream, read_list(state, "held"), setting.ledger, setting.pull_bytes, capacity)
         self.held = Holdings()
@@ -128,15 +126,13 @@ def _state(held: Callable[[], dict[Any, Any]], pending: "Pending | _PendingWithU
 class PiecewiseNode(HoldingNode):
     """For a node that gives out an item bit by bit. It saves `[address, used]` for each: how much is gone."""
 
-    def __init__(
-        self, step: HoldingStep, upstream: Node, state: State | None, setting: Setting, capacity: int = 1
-    ) -> None:
+    def __init__(self, step: HoldingStep, upstream: Node, state: State | None, setting: Setting) -> None:
         entries = read_list(state, "held")
         self._saved_used = [used for _, used in entries]
         if not all(map(is_count, self._saved_used)):
             raise ValueError("its places in held items are not counts")
         addresses = None if state is None else state | {"held": [address for address, _ in entries]}
-        super().__init__(step, upstream, addresses, setting, capacity)
+        super().__init__(step, upstream, addresses, setting)
         self._taken_in = 0
 
     def take_in(self) -> tuple[int, Item, int] | None:

@@ -69,6 +69,10 @@ class Pack(HoldingStep):
     pad: int
     masks: bool = False  # a stand-in's tokens become padding, so that the row's other documents still count
 
+    @property
+    def capacity(self) -> int:
+        return self.buffer if self.fit else 1
+
     def signature(self) -> str:
         return f"pack({self.length}, eos={self.eos}" + (f", fit from {self.buffer})" if self.fit else ")")
 
@@ -132,7 +136,7 @@ class _Packing(PiecewiseNode):
     """Holds the documents that it has looked at and not used up."""
 
     def __init__(self, step: Pack, upstream: Node, state: State | None, setting: Setting) -> None:
-        super().__init__(step, upstream, state, setting, capacity=step.buffer if step.fit else 1)
+        super().__init__(step, upstream, state, setting)
         self._step = step
         self._counts = setting.counts
         self._drought = Drought("pack", setting)

@@ -20,6 +20,10 @@ class Buffer(HoldingStep):
     size: int
     counters = ("drawn",)
 
+    @property
+    def capacity(self) -> int:
+        return self.size
+
     def signature(self) -> str:
         return f"shuffle({self.size})"
 
@@ -31,7 +35,7 @@ class _Buffering(HoldingNode):
     """Items are held under their place in the buffer, so filling it again in that order restores it."""
 
     def __init__(self, step: Buffer, upstream: Node, state: State | None, setting: Setting) -> None:
-        super().__init__(step, upstream, state, setting, capacity=step.size)
+        super().__init__(step, upstream, state, setting)
         self._size = step.size
         self._key = setting.key
 

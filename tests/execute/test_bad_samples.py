@@ -152,3 +152,10 @@ def test_each_source_of_a_mix_has_its_own_error_budget(after_the_mix):
     assert len(run([1] * 100, [0, 1] * 50, weight=1)) == 80
     with pytest.raises(sf.ShardflowError, match=r'of the source "a" are bad, which is over max_errors=0.05'):
         run([0, 1, 1, 1, 1, 1, 1] * 100, [1] * 100, weight=0.1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pass_is_not_charged_with_what_is_prefetched_for_the_next(workers):
+    pipe = sf.from_dataset(range(10**6), max_errors=30).map(lambda i: 1 // (i % 50), errors="skip").batch(490)
+    with sf.Loader(pipe, workers=workers, mode="thread", steps_per_epoch=2, prefetch=16) as loader:
+        assert [len(list(loader)) for _ in range(20)] == [2] * 20

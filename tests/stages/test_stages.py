@@ -371,3 +371,8 @@ def test_rare_matches_do_not_stop_an_endless_stream(tmp_path, filter_first, capl
 def test_a_light_source_that_alone_passes_a_filter_does_not_stop_a_mix():
     sources = {"common": sf.from_dataset([0] * 10), "rare": sf.from_dataset([1])}
     assert first(sf.mix(sources, {"common": 2000, "rare": 1}).filter(bool).batch(3)).tolist() == [1, 1, 1]
+
+
+def test_a_buffer_that_mixes_epochs_does_not_pass_for_an_empty_epoch():
+    pipe = sf.mix({"a": sf.from_dataset(range(2000))}).shuffle(6000).filter(lambda i: i % 200 == 0)
+    assert len(first(pipe.batch(60))) == 60

@@ -126,3 +126,5 @@ def test_each_write_of_one_pipeline_is_a_new_epoch(source, tmp_path):
     for epoch, keys in enumerate(epochs):
         sf.write(pipe, tmp_path / f"epoch{epoch}")
         assert [sample["__key__"] for sample in sf.shards(tmp_path / f"epoch{epoch}")] == keys
+    assert len(set(map(tuple, epochs))) == 3
+    assert [sample["__key__"] for sample in base.shuffle()] == epochs[0]  # another line builds it, so it starts anew

@@ -12,7 +12,7 @@ from shardflow.sources.planner import Planner
 _AHEAD_PIECES = 64
 
 
-class ReadAhead:
+class PieceQueue:
     """The pieces for some ranges of addresses, in order. It owns their reads."""
 
     def __init__(self, planner: Planner, resources: Resources, ranges: Ranges) -> None:
@@ -28,7 +28,7 @@ class ReadAhead:
         self._pieces.append(piece)
         self._unplanned = split.section(self._unplanned, len(piece.buffer))
 
-    def front(self, following: Callable[[], "ReadAhead | None"]) -> Piece:
+    def front(self, following: Callable[[], "PieceQueue | None"]) -> Piece:
         """The piece whose turn it is, all read. Once all pieces are planned, it reads on into `following()`."""
         if self._pieces and self._pieces[0].buffer.taken == len(self._pieces[0].buffer):
             self._pieces.popleft().close()
@@ -40,7 +40,7 @@ class ReadAhead:
             self._share_held = self._pieces[0].buffer.share_held
         return self._pieces[0]
 
-    def _complete_front(self, following: Callable[[], "ReadAhead | None"]) -> None:
+    def _complete_front(self, following: Callable[[], "PieceQueue | None"]) -> None:
         """The first piece is read whatever it takes, and later ones as the taking of it makes room."""
         while True:
             piece = self._pieces[0]
@@ -56,7 +56,7 @@ class ReadAhead:
             else:
                 piece.start()
 
-    def _read_later_pieces(self, following: Callable[[], "ReadAhead | None"]) -> None:
+    def _read_later_pieces(self, following: Callable[[], "PieceQueue | None"]) -> None:
         resources = self._resources
         shuffling = self._planner.shuffling
         window = max(self._pieces[0].size, shuffling.window_bytes if shuffling.permute else 0)
