@@ -47,6 +47,14 @@ class Landed(NamedTuple):
     bad: list[BadItem]
 
 
+def _largest_task(segment: Segment, program: Program, steps_per_epoch: int | None, batch: int) -> int:
+    """A task's failures count against the pass that takes its first item, so it must be a small part of a pass."""
+    tolerates = {program.options.errors, *map(program.policy, segment.stages)} != {"raise"}
+    if steps_per_epoch and tolerates and any(isinstance(each.options.max_errors, int) for each in program.family()):
+        return min(_LARGEST_TASK, batch * max(1, steps_per_epoch // 16))
+    return _LARGEST_TASK
+
+
 class SegmentRunner:
     """Starts and ends one segment's tasks. It lasts from epoch to epoch, and so does what it has measured."""
 
@@ -61,6 +69,7 @@ class SegmentRunner:
         self._room = min(LARGEST_PULL, resources.task_bytes // self.depth)
         self._may_inline = resources.workers.in_threads(segment) and not any(stage.user for stage in segment.stages)
         self._names = [f"{program.name}{stage!r}" for stage in segment.stages]
+        self._largest_task = _largest_task(segment, program, resources.settings.steps_per_epoch, batch)
         self._scale = Scale()
         self._task_items = 1  # at first, since an item may decode to anything
         self._input_bytes = 0  # of one item
@@ -149,7 +158,7 @@ class SegmentRunner:
         if len(outcome.items):  # what a filter let none of through says nothing of their size
             # It falls slowly, so that a few small items among large ones do not make the next task large.
             self._output_bytes = max(size // len(outcome.items), self._output_bytes * 7 // 8)
-        most = min(_TASK_SECONDS * count / total, _LARGEST_TASK)
+        most = min(_TASK_SECONDS * count / total, self._largest_task)
         growth = 8 * count if self._output_bytes else 2 * count
         self._task_items = max(1, int(min(most, max(self._task_items, growth))))
         return size

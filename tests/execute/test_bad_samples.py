@@ -156,6 +156,8 @@ def test_each_source_of_a_mix_has_its_own_error_budget(after_the_mix):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_pass_is_not_charged_with_what_is_prefetched_for_the_next(workers):
-    pipe = sf.from_dataset(range(10**6), max_errors=30).map(lambda i: 1 // (i % 50), errors="skip").batch(490)
-    with sf.Loader(pipe, workers=workers, mode="thread", steps_per_epoch=2, prefetch=16) as loader:
-        assert [len(list(loader)) for _ in range(20)] == [2] * 20
+    pipe = sf.from_dataset(range(10**6), max_errors=30).map(lambda i: 1 // (i % 10), errors="replace").batch(10)
+    with sf.Loader(pipe, workers=workers, mode="thread", steps_per_epoch=20, prefetch=64) as loader:
+        assert [len(list(loader)) for _ in range(20)] == [20] * 20
+    with pytest.raises(sf.ShardflowError, match="over max_errors=30"):
+        list(sf.Loader(pipe, workers=workers, mode="thread", steps_per_epoch=40))
