@@ -55,15 +55,18 @@ def _contend(case, name, root, report):
             samples, numbers = batch if isinstance(batch, contenders.Done) else work.WORK[workload].check(batch)
             count, total = count + samples, None if numbers is None else total + numbers
             seconds = time.perf_counter() - started
-        result = {"rate": count / seconds, "cpu": (_cpu_seconds() - cpu) / count, "first": first}
+        cpu_so_far = _cpu_seconds()
+        result = {"rate": count / seconds, "cpu": (cpu_so_far - cpu) / count, "first": first}
         expected = data.expected(workload)
         assert case == "writing" or count == expected[0], f"{name} gave {count} samples"
         assert total in (None, expected[1]), f"{name} gave other samples"
-        cpu = _cpu_seconds()
+        cpu = cpu_so_far
         _each(_family(psutil.Process())[1:], psutil.Process.suspend)
         report.write_text(json.dumps(result))
+        # A loader prefetches during this bookkeeping, which can take seconds beside threads that hold the GIL.
+        since_last_batch = time.perf_counter() - started - seconds
         os.kill(os.getpid(), signal.SIGSTOP)
-        started = time.perf_counter()
+        started = time.perf_counter() - since_last_batch
 
 
 def _proc_bytes(process, file, *names):
