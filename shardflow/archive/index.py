@@ -166,8 +166,12 @@ class Index:
             ends = np.where(counts > 0, np.append(0, highs)[np.cumsum(counts)], starts)
         return Extents(starts, ends, self._checksums[first:stop], counts, self.field_ids[members], lows, highs)
 
+    def offset(self, sample: int) -> int:
+        """Where a sample starts. Any after the last start at the shard's end."""
+        return self._starts.item(sample) if sample < len(self._starts) else self.size
+
     def offsets(self, samples: np.ndarray) -> np.ndarray:
-        """Where these samples start. The one after the last starts at the shard's end."""
+        """The same for many."""
         starts = self._starts[np.minimum(samples, len(self) - 1)].astype(np.int64)
         return np.where(samples < len(self), starts, self.size)
 

@@ -99,7 +99,7 @@ class Resources:
 
     @contextlib.contextmanager
     def copying(self, size: int) -> Iterator[None]:
-        """Bytes that are copied out of a read are there twice, so only so many are copied at once."""
+        """Bytes that are copied out of a large read are there twice, so only so many are copied at once."""
         with self._copy_done:
             self._copy_done.wait_for(lambda: not self._copied or self._copied + size <= self.settings.memory // 16)
             self._copied += size

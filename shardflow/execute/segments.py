@@ -60,7 +60,7 @@ class SegmentNode(Node):
     def _launch(self, allowance: Allowance) -> None:
         runner = self._runner
         self._snapshot = self._snapshot or self._upstream_snapshot()
-        held = sum(runner.size_of(flight) for flight, _ in self._flights)
+        held = self._account.size
         added = 0
         while self._wants_another(held, added):
             try:
@@ -75,10 +75,11 @@ class SegmentNode(Node):
                 return
             self._flights.append((flight, self._upstream_snapshot()))
             self._pulled += len(chunk)
+            if isinstance(flight.result, Outcome) and len(self._flights) == 1:
+                return  # it ran in line, and lands at once
             added += 1
             held += runner.size_of(flight)
-            if isinstance(flight.result, Task):
-                self._account.set(held)
+            self._account.set(held)
 
     def pull(self, allowance: Allowance) -> Chunk | None:
         while True:

@@ -83,13 +83,15 @@ class SegmentRunner:
 
     def task_allowance(self, size: int, pulled: int) -> Allowance:
         """What to pull for the next task, when outputs of `size` bytes are wanted and `pulled` items came before."""
+        room = min(self._room, size)
+        if self.segment.collates:
+            return Allowance(1, room)  # the node before gives one batch, whatever it is asked for
         most = _LARGEST_TASK if self._pooled and not self._trivial else max(self._batch, CHUNK)
         if self._trivial and self.resources.behind and self._output_bytes <= _SMALL_BYTES:
             most = _LARGEST_TASK  # cheaper, but they would hold the GIL against a busy loop
         if not self.program.shared:  # what is pulled but not yet batched is saved by address
             most = CHUNK // 2
-        room = min(self._room, size)
-        items = Allowance(min(self._task_items, most), room).fitting(self._input_bytes + self._output_bytes)
+        items = max(1, min(self._task_items, most, room // (self._input_bytes + self._output_bytes + 1)))
         batch = self._batch
         if batch <= items:
             return Allowance(items - items % batch - pulled % batch, room)

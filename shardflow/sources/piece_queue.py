@@ -21,7 +21,7 @@ class PieceQueue:
         self._resources = resources
         self._unplanned = ranges
         self._pieces: deque[Piece] = deque()
-        self._share_held = 0.0  # of the first piece, when reads were last started
+        self._freed: int | None = None  # the first piece's tiers that were free when reads were last started
 
     def _plan(self) -> None:
         piece = self._planner.next_piece(*self._unplanned[0])
@@ -30,14 +30,14 @@ class PieceQueue:
 
     def front(self, following: Callable[[], "PieceQueue | None"]) -> Piece:
         """The piece whose turn it is, all read. Once all pieces are planned, it reads on into `following()`."""
-        if self._pieces and self._pieces[0].buffer.taken == len(self._pieces[0].buffer):
+        if self._pieces and self._pieces[0].buffer.freed == self._freed:  # nothing has made room since the last time
+            return self._pieces[0]
+        if self._pieces and not self._pieces[0].buffer.share_held:
             self._pieces.popleft().close()
-            self._share_held = 0.0
         if not self._pieces:
             self._plan()
-        if self._pieces[0].buffer.share_held != self._share_held:
-            self._complete_front(following)
-            self._share_held = self._pieces[0].buffer.share_held
+        self._complete_front(following)
+        self._freed = self._pieces[0].buffer.freed
         return self._pieces[0]
 
     def _complete_front(self, following: Callable[[], "PieceQueue | None"]) -> None:

@@ -1,5 +1,6 @@
 """Fetching samples of indexed shards by their numbers. Which samples come next is not decided here."""
 
+import contextlib
 import functools
 import math
 import threading
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardflow.catalog.dataset import ShardSet
-from shardflow.execute.resources import Resources
+from shardflow.execute.resources import LARGEST_PULL, Resources
 from shardflow.graph.memory import Account
 from shardflow.limits import KiB
 from shardflow.plan.order import block_samples
@@ -122,19 +123,20 @@ class Piece:
         index = self._resources.index(self._shards, shard)
         first = int(samples[0])
         stop = int(samples[-1]) + 1
-        edges = np.array([first, stop, first - first % read.step, stop + -stop % read.step])
-        start, end, block_start, block_end = index.offsets(edges).tolist()
+        start = index.offset(first)
+        end = index.offset(stop)
         if not read.checked and end - start > _with_leeway(read.size * (stop - first) // len(samples)):
             self._put_back(read, end - start)
             return
         # The cache holds whole blocks, but not one that a few huge samples have made many times too large.
-        step = read.step if block_end - block_start <= 2 * _with_leeway(self._block_bytes) else 1
+        block_bytes = index.offset(stop + -stop % read.step) - index.offset(first - first % read.step)
+        step = read.step if block_bytes <= 2 * _with_leeway(self._block_bytes) else 1
         self._account.add(end - start)
         with self._lock:
             self._begun += read.size
         block = self._reader.read(shard, first, stop, step)
         every = len(samples) == stop - first and bool((samples[1:] != samples[:-1]).all())
-        with self._resources.copying(end - start):
+        with self._resources.copying(end - start) if end - start > LARGEST_PULL else contextlib.nullcontext():
             self.buffer.put(read.number, block, None if every else samples - first, slots)
             del block
             self._account.add(start - end)

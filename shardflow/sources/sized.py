@@ -58,9 +58,10 @@ class SizedNode(SourceNode):
     def pull(self, allowance: Allowance) -> Chunk | None:
         if self.allowed <= 0:
             return None
-        chunk = self.fetch(Allowance(min(allowance.items, self.allowed), allowance.size))
-        self.allowed -= len(chunk)
-        self.resources.count_samples(self.program, len(chunk))
+        chunk = self.fetch(allowance if allowance.items <= self.allowed else Allowance(self.allowed, allowance.size))
+        count = len(chunk)
+        self.allowed -= count
+        self.resources.count_samples(self.program, count)
         return chunk
 
     def save(self) -> LazyState:

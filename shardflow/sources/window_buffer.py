@@ -146,7 +146,7 @@ class WindowBuffer:
         self._account = account
         self._labels = _Labels(len(seeds), blocks, account)
         self._tiers = TIERS if blocks > 1 else 1
-        self._freed = 0
+        self.freed = 0
         self._field_names: list[Sequence[str]] = [()] * blocks
         self._sizes = np.zeros(len(seeds) + 1, np.int64)  # a 0, and then each slot's
         self._fields: dict[str, _Field] = {}
@@ -162,14 +162,14 @@ class WindowBuffer:
         chosen = slice(None) if picks is None else picks
         self._labels.blocks[number] = block.shard, block.keys, block.starts, chosen, slots
         self._field_names[number] = (*RESERVED, *block.columns)
-        sizes = np.full(len(slots), _SLOT_BYTES + _FIELD_BYTES * len(block.columns))
+        sizes: Any = _SLOT_BYTES + _FIELD_BYTES * len(block.columns)
         for name in list(block.columns):
             field = self._fields.get(name) or self._fields.setdefault(
                 name, _Field(len(self), len(self._field_names), self._tiers)
             )
-            sizes += field.put(number, block, name, chosen, slots)
+            sizes = sizes + field.put(number, block, name, chosen, slots)
         self._sizes[1:][slots] = sizes
-        self._account.add(int(sizes.sum()))
+        self._account.add(int(sizes.sum()) if block.columns else sizes * len(slots))
         if block.gaps:
             self._gaps = True
         if block.failures:
@@ -178,7 +178,7 @@ class WindowBuffer:
 
     @property
     def share_held(self) -> float:
-        return 1 - self._freed / self._tiers
+        return 1 - self.freed / self._tiers
 
     @cached
     def _ends(self) -> np.ndarray:
@@ -197,10 +197,10 @@ class WindowBuffer:
 
     def _free_tier(self) -> None:
         for field in self._fields.values():
-            field.free(self._freed)
-        start, stop = (-(-tier * len(self) // self._tiers) for tier in (self._freed, self._freed + 1))
+            field.free(self.freed)
+        start, stop = (-(-tier * len(self) // self._tiers) for tier in (self.freed, self.freed + 1))
         self._account.add(-self._size_of(start, stop))
-        self._freed += 1
+        self.freed += 1
 
     @cached
     def _block_numbers(self) -> np.ndarray | None:
@@ -231,7 +231,7 @@ class WindowBuffer:
         shards = Deferred(functools.partial(self._labels.shards, slots), count)
         provenances = Deferred(functools.partial(self._labels.provenances, slots), count)
         fields: dict[str, Column] = {name: field.take(slots) for name, field in self._fields.items()}
-        while self._freed < slots.stop * self._tiers // len(self):
+        while self.freed < slots.stop * self._tiers // len(self):
             self._free_tier()
         items = self._samples({"__key__": keys, "__url__": shards, **fields}, slots)
         failures = {slot - slots.start: bad for slot, bad in self._failures.items() if slots.start <= slot < slots.stop}
