@@ -14,6 +14,7 @@ from shardflow.passes.end_policy import needs_agreement
 from shardflow.passes.position import Position
 from shardflow.passes.saving import Saved
 from shardflow.plan.split import Layout
+from shardflow.stages.batch import Batch
 
 
 def restore(entries: list[Saved], program: Program, layout: Layout) -> Position:
@@ -52,7 +53,23 @@ def in_step(entries: list[Saved], program: Program) -> bool:
         return False
     # Shares get shorter from rank to rank, so those that have ended a step before the others are the last ones.
     first_short = Layout(len(entries) - len(others), len(entries))
-    return not chain.open_idle(program, first_short, leader.origin, leader.nodes).left()
+    left = _samples_left(leader, program, first_short)
+    if not left:
+        return True
+    # With drop_last, a share that is one sample short of a batch ends early too. The batch size was then left + 1.
+    drops = any(isinstance(step, Batch) and step.drop_last for step in program.steps)
+    shorter = left < _samples_left(leader, program, Layout(0, len(entries)))
+    return (
+        drops
+        and shorter
+        and _samples_left(leader._replace(nodes=None), program, first_short) == (leader.step * (left + 1) + left)
+    )
+
+
+def _samples_left(saved: Saved, program: Program, layout: Layout) -> int | float:
+    """Not batches, whose size may have been another when the state was saved."""
+    steps = [Batch(1, False) if isinstance(step, Batch) else step for step in program.steps]
+    return chain.open_idle(replace(program, steps=steps), layout, saved.origin, saved.nodes).left() or 0
 
 
 def _choose_shared(entries: list[Saved], program: Program, layout: Layout) -> Saved:

@@ -67,6 +67,19 @@ def test_a_rank_with_a_shorter_share_may_have_finished(folder):
     assert sorted(seen + flat([list(loader) for loader in resume(make, states, 3)])) == list(range(41))
 
 
+def test_whether_a_rank_had_finished_in_step_does_not_depend_on_the_new_batch_size():
+    def in_batches_of(size):
+        def make(rank, world_size):
+            return sf.from_dataset(range(14), rank=rank, world_size=world_size, uneven="keep").batch(size, True)
+
+        return make
+
+    seen, states = save(in_batches_of(2), (1, 1, 1, 1))
+    assert sorted(seen + flat([list(loader) for loader in resume(in_batches_of(1), states, 3)])) == list(range(14))
+    with pytest.raises(sf.ShardflowError, match="different steps"):
+        resume(in_batches_of(3), save(in_batches_of(1), (5, 7))[1], 1)
+
+
 def test_ranks_in_step_resume_in_one_epoch_although_one_had_finished(folder):
     def job(rank):
         loader = sf.Loader(ids(folder, uneven="keep").batch(10), workers=0)
