@@ -7,14 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardflow.catalog.dataset import IndexOption, ShardSet
+from shardflow.catalog.dataset import IndexOption, JoinOption, Location, ShardSet
 from shardflow.catalog.patterns import Source
 from shardflow.graph.recipe import Options, Recipe
-from shardflow.limits import DEFAULT_LIMITS, Limits, parse_size
+from shardflow.limits import DEFAULT_LIMITS, Limits, one_of, parse_size
 from shardflow.pipeline import Pipeline
 from shardflow.sources.dataset import DatasetSource
 from shardflow.sources.indexed import IndexedSource
 from shardflow.sources.mix import MixSource
+from shardflow.sources.shards import ShardSource
 from shardflow.sources.streamed import StreamedSource
 from shardflow.stages.repeat import Repeat
 from shardflow.stages.take import Take
@@ -29,6 +30,9 @@ def shards(
     *,
     seed: int = 0,
     index: IndexOption = "auto",
+    view: Location | None = None,
+    join: JoinOption = None,
+    growing: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
     uneven: str = "pad",
@@ -49,10 +53,13 @@ def shards(
 
     source: a folder, manifest, file, brace pattern, glob, "a::b", `pipe:` command, or a list of these.
     index: "auto", True to insist on one, False to stream, or the URL of one kept elsewhere.
+    view: a folder that `sf.select` wrote; only its samples are read.
+    join: one or more side sets, from `sf.attach` or `sf.annotate`. A later one's field replaces an earlier one's.
+    growing: a state from before shards were appended loads; its epoch ends on the old shards.
     rank, world_size: by default torch.distributed's, and then RANK and WORLD_SIZE.
     uneven: how ranks get equal steps: "pad", "drop", "mask" (yields `(batch, valid)`), or "keep" to give that up.
     errors: "raise", "skip" or "replace" bad samples, up to `max_errors`: a count, or a share of those read.
-    fields: keep only these.
+    fields: keep only these. Large members of other fields stay unread.
     missing: "skip" goes on without shards that do not exist.
     verify: check each sample's checksum.
     block_size, window_size: bytes in one read, and bytes shuffled together (256 MiB). They decide the order.
@@ -66,6 +73,8 @@ def shards(
     found = ShardSet(
         source,
         index=index,
+        view=view,
+        join=join,
         fields=fields,
         missing=missing,
         verify=verify,
@@ -75,8 +84,19 @@ def shards(
         cache_size=cache_size,
         limits=limits,
     )
-    kind = IndexedSource if found.table.indexed else StreamedSource
-    return Pipeline(Recipe(kind(found, block_bytes, window_bytes), options), f"shards({found.name!r})")
+    if one_of(growing, "growing", (False, True)):
+        found.require_index("growing=True")
+    opened: ShardSource
+    if found.table.indexed:
+        opened = IndexedSource(found, block_bytes, window_bytes, growing)
+    else:
+        opened = StreamedSource(found, block_bytes, window_bytes)
+    arguments = [repr(found.name)]
+    if found.view:
+        arguments.append(f"view={found.view.name!r}")
+    if found.sides:
+        arguments.append(f"join={[side.name for side in found.sides]}")
+    return Pipeline(Recipe(opened, options), f"shards({', '.join(arguments)})")
 
 
 def from_dataset(

@@ -18,7 +18,7 @@ from shardflow.graph.recipe import group_layout
 from shardflow.graph.states import decode, encode
 from shardflow.image import Normalize
 from shardflow.limits import check_int, one_of, parse_size
-from shardflow.passes import saving
+from shardflow.passes import growth, saving
 from shardflow.passes.agreement import Agreement, gather
 from shardflow.passes.caller import Asked, asked_by
 from shardflow.passes.cursor import Cursor
@@ -116,11 +116,12 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the position but nothing running, for trainers that spawn their ranks."""
-        return self.__dict__ | {"_cursor": self._cursor.position, "_program": None}
+        return self.__dict__ | {"_cursor": self._cursor.position, "_program": growth.saved_eras(self._program)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
-        self._program = compile_recipe(self._pipe._recipe, endless=bool(self._steps))
+        program = compile_recipe(self._pipe._recipe, endless=bool(self._steps))
+        self._program = growth.with_eras(program, attributes["_program"])
         self._open_cursor(attributes["_cursor"])
 
     def __repr__(self) -> str:
@@ -128,7 +129,7 @@ class Loader:
 
     def __len__(self) -> int:
         """Batches in a whole epoch, also after a resume. TypeError where that depends on the data."""
-        return self._steps or known_length(self._program, self._program.options.layout())
+        return self._steps or known_length(self._program, self._program.options.layout(), self.epoch)
 
     def __bool__(self) -> bool:
         return True
@@ -197,7 +198,12 @@ class Loader:
             left: int | float = max(0, self._steps - position.step)
         else:
             left = saving.open_at(position.point, self._program, layout).left() or 0
-        self._cursor.move(position.skipped(batches, left, len(self) if batches >= left else 0))
+        while batches >= left and not self._steps and position.epoch + 1 < self._program.first_whole_epoch():
+            batches -= int(left)
+            left = known_length(self._program, layout, position.epoch + 1)
+            position = position.at_epoch(position.epoch + 1, None)
+        length = self._steps or (known_length(self._program, layout, position.epoch + 1) if batches >= left else 0)
+        self._cursor.move(position.skipped(batches, left, length))
 
     def __iter__(self) -> Iterator[Any]:
         """Nothing starts, and the epoch does not move, until the first batch is asked for."""
@@ -250,17 +256,20 @@ class Loader:
             return [own]
         texts = gather(self._topic(), self._layout, encode(own), self._rank_timeout)
         states = list(map(decode, texts))
-        if self._program.shared and not in_step(saving.parse(states, self._program, bool(self._steps)), self._program):
+        if self._program.shared and not in_step(*saving.parse(states, self._program, bool(self._steps))):
             return saving.name_ranks(states)
         return states
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on at the next batch. Takes one rank's state or a list of all, and refuses what does not fit."""
-        saved = saving.parse(state_dict, self._program, bool(self._steps))
+        saved, program = saving.parse(state_dict, self._program, bool(self._steps))
         layout = self._program.options.layout()
-        position = restore(saved, self._program, layout)
+        position = restore(saved, program, layout)
         if layout != self._layout:
             self._cursor.close()
+        if growth.saved_eras(program) != growth.saved_eras(self._program):
+            self._program = program
+            self._cursor.use(program)
         self._cursor.move(position)
         self._saved = saved
         self._epochs_set = []

@@ -50,8 +50,8 @@ _FROM_WEBDATASET = {
 }
 
 
-def known_length(program: Program, layout: Layout) -> int:
-    length = chain.length(program, layout)
+def known_length(program: Program, layout: Layout, epoch: int = 0) -> int:
+    length = chain.length(program, layout, epoch)
     if length is None or length == math.inf:
         why = "this pipeline is endless" if length else "this pipeline's length depends on the data"
         if not length and program.source.size is None and not program.children:

@@ -10,7 +10,7 @@ import numpy as np
 import torch.utils.data
 
 from shardflow.batches import columns
-from shardflow.catalog.dataset import IndexOption, ShardSet
+from shardflow.catalog.dataset import IndexOption, JoinOption, Location, ShardSet, say_once
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.patterns import Source
 from shardflow.errors import SampleError
@@ -29,7 +29,7 @@ class Samples(torch.utils.data.Dataset[Any]):
 
     `decode` is True to decode by extension, or a dict of decoders by field as for `Pipeline.decode`. Random crops
     draw on torch's generator, as torchvision's do. `transform` is then applied to each sample. The other options are
-    those of `sf.shards`.
+    those of `sf.shards`. Under a view with weights it holds the copies of epoch 0.
     """
 
     def __init__(
@@ -39,6 +39,8 @@ class Samples(torch.utils.data.Dataset[Any]):
         decode: bool | Mapping[str, Any] = False,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         index: IndexOption = True,
+        view: Location | None = None,
+        join: JoinOption = None,
         fields: str | Iterable[str] | None = None,
         missing: str = "raise",
         verify: bool = True,
@@ -57,6 +59,8 @@ class Samples(torch.utils.data.Dataset[Any]):
         self._shards = ShardSet(
             source,
             index=True if index == "auto" else index,
+            view=view,
+            join=join,
             fields=fields,
             missing=missing,
             verify=verify,
@@ -66,6 +70,11 @@ class Samples(torch.utils.data.Dataset[Any]):
             cache_size=cache_size,
             limits=limits,
         )
+        if self._shards.view and self._shards.view.drawn:
+            say_once(
+                f"{self._shards.view.name}: Samples has no epochs, so this view's fractional weights are drawn only "
+                "once; sf.shards draws them anew for each epoch"
+            )
         self._lookups: dict[int, Lookup] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,12 +84,12 @@ class Samples(torch.utils.data.Dataset[Any]):
         return f"Samples({self._shards.name!r})"
 
     def __len__(self) -> int:
-        return self._shards.table.total
+        return int(self._shards.item_counts.sum())
 
     @property
     def classes(self) -> list[str] | None:
         """The class names in the manifest, if it has any."""
-        return self._shards.table.classes
+        return self._shards.classes
 
     @property
     def _lookup(self) -> Lookup:
@@ -89,7 +98,11 @@ class Samples(torch.utils.data.Dataset[Any]):
         return self._lookups[os.getpid()]
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and bool(self._lookup.positions(key))
+        return isinstance(key, str) and bool(self._lookup.with_key(key))
+
+    def keys(self) -> Iterator[str]:
+        """The key at each position. Only the indexes are read."""
+        return self._lookup.keys()
 
     def __iter__(self) -> Iterator[Any]:
         for first in range(0, len(self), 32):
@@ -100,12 +113,12 @@ class Samples(torch.utils.data.Dataset[Any]):
 
     def __getitems__(self, which: Sequence[int | str]) -> list[Any]:
         lookup = self._lookup
-        positions = [lookup.position(one if isinstance(one, str) else operator.index(one)) for one in which]
-        if len(positions) > 1 and urls.scheme(self._shards.table.shards[0].url) != "file":
+        found = [lookup.find(one if isinstance(one, str) else operator.index(one)) for one in which]
+        if len(found) > 1 and urls.scheme(self._shards.table.shards[0].url) != "file":
             with ThreadPoolExecutor(16, "shardflow-io") as pool:
-                blocks = list(pool.map(lookup.read, positions))
+                blocks = list(pool.map(lookup.read, found))
         else:
-            blocks = list(map(lookup.read, positions))
+            blocks = list(map(lookup.read, found))
         samples: list[Any] = [block.row(0) for block in blocks]
         if self._decode and samples:
             random = self._decode.draws

@@ -18,7 +18,7 @@ from shardflow.errors import Failure, ShardError
 from shardflow.limits import DEFAULT_LIMITS
 
 Keep = Callable[[str], bool] | None  # which fields to keep; None keeps all
-_MISMATCH = "its checksum is wrong"
+MISMATCH = "its checksum is wrong"
 _ENOUGH_TO_JUDGE = 7  # samples, of which most must fail for a shard to count as replaced
 
 
@@ -92,7 +92,7 @@ def cut(index: Index, first: int, run: Extents, data: bytes, base: int, shard: s
             block.failures[i - first] = block.failure(i - first, culprit, cause)
     for i in mismatches(run, data, base) if verify else ():
         fields = ", ".join(index.fields[j] for j in run.field_ids[_owners(run) == i])
-        block.failures[i] = block.failure(i, fields, _MISMATCH)
+        block.failures[i] = block.failure(i, fields, MISMATCH)
     return block
 
 
@@ -107,7 +107,7 @@ def refuse_stale(
 
     A short run is too little to judge by, so `probe(n)` says of up to n more of the shard's samples whether they fail.
     """
-    wrong = [i for i, failure in block.failures.items() if failure.cause == _MISMATCH]
+    wrong = [i for i, failure in block.failures.items() if failure.cause == MISMATCH]
     if not wrong:
         return
     first = wrong[0]

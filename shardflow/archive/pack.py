@@ -6,6 +6,8 @@ from zlib import adler32
 
 from xxhash import xxh3_64_intdigest
 
+from shardflow.archive.members import SKIPPABLE, member_checksums
+
 END = bytes(1024)
 
 _OWNER = b"0000644\0" + b"0000000\0" * 2
@@ -25,6 +27,7 @@ class Packed(NamedTuple):
     offsets: list[int]
     sizes: list[int]
     checksum: int
+    member_checksums: list[int] | None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,4 +66,5 @@ def pack(key: str, fields: dict[str, bytes]) -> Packed:
         at += size + 511 & ~511
     whole = b"".join(parts)
     checksum = xxh3_64_intdigest(memoryview(whole)[: offsets[-1] + sizes[-1]])
-    return Packed(key, whole, tuple(fields), offsets, sizes, checksum)
+    of_members = member_checksums(whole, offsets, sizes) if at >= SKIPPABLE else None
+    return Packed(key, whole, tuple(fields), offsets, sizes, checksum, of_members)

@@ -1,18 +1,24 @@
 """A set of shards with the options for reading it."""
 
+import copy
 import functools
 import logging
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from shardflow.archive.index import NotIndexable
-from shardflow.catalog import patterns
+from shardflow.catalog import patterns, sides
 from shardflow.catalog.finder import Finder
 from shardflow.catalog.scanning import scan
 from shardflow.catalog.table import Listed, Shard, Table
+from shardflow.catalog.view import View, read_view
+from shardflow.deferred import cached
 from shardflow.errors import ShardError
 from shardflow.limits import DEFAULT_LIMITS, Limits, format_size, one_of, parse_size
+from shardflow.plan.copies import Portions
 from shardflow.storage import urls
 from shardflow.storage.cache import DiskCache
 from shardflow.storage.store import RETRY_DEADLINE, Storage
@@ -20,11 +26,13 @@ from shardflow.storage.store import RETRY_DEADLINE, Storage
 log = logging.getLogger("shardflow")
 
 IndexOption = bool | str | os.PathLike[str]
+Location = str | os.PathLike[str]
+JoinOption = Location | Iterable[Location] | None
 _CACHE_SIZE = "32GiB"
 
 
 @functools.cache
-def _say_once(message: str) -> None:
+def say_once(message: str) -> None:
     log.warning("%s", message)
 
 
@@ -34,13 +42,15 @@ def field_names(spec: str | Iterable[str]) -> list[str]:
 
 
 class ShardSet:
-    """Opening it finds the shards, so a mistake in the source shows at once."""
+    """Opening it finds the shards, its view and its side sets, so a mistake in any shows at once."""
 
     def __init__(
         self,
         source: patterns.Source,
         *,
         index: IndexOption = "auto",
+        view: Location | None = None,
+        join: JoinOption = None,
         fields: str | Iterable[str] | None = None,
         missing: str = "raise",
         verify: bool = True,
@@ -60,8 +70,22 @@ class ShardSet:
         self.keep = None if self.fields is None else frozenset(field_names(self.fields)).__contains__
         self.storage, self.limits, self.verify = Storage(storage_options, retry_deadline), limits, verify
 
+        self.view: View | None = None
+        self.sides: list[ShardSet] = []  # each with its shards in the order of these
+        skip_missing = one_of(missing, "missing", ("raise", "skip")) == "skip"
+        joined = [join] if isinstance(join, (str, os.PathLike)) else list(join or ())
+        needs_index = view is not None or bool(joined)
+        self._find(source, index, skip_missing, check, quiet or needs_index)
+        if needs_index:
+            self.require_index("a view" if view else "a join")
+        self.sides = [self._open_side(side, check) for side in joined]
+        if view is not None:
+            found = read_view(self.storage, urls.normalize(view), limits)
+            self.view = found.fitted(self.table, self.name, skip_missing)
+
+    def _find(self, source: patterns.Source, index: IndexOption, skip_missing: bool, check: bool, quiet: bool) -> None:
         manifests = index if isinstance(index, bool) else index == "auto" or os.fspath(index)
-        finder = Finder(self.storage, limits, manifests, one_of(missing, "missing", ("raise", "skip")) == "skip")
+        finder = Finder(self.storage, self.limits, manifests, skip_missing)
         shards = finder.find(source, check)
         self.name = urls.redact(os.fspath(source) if isinstance(source, (str, os.PathLike)) else "")
         if shards and (not self.name or "::" in self.name or "?" in str(source)):
@@ -71,8 +95,79 @@ class ShardSet:
             if index != "auto":
                 raise ShardError(f"{self.name}: an index is needed, but {obstacle}")
             if not quiet:
-                _say_once(f"{self.name}: streaming, without len(), checksums or elastic resume, because {obstacle}")
+                say_once(f"{self.name}: streaming, without len(), checksums or elastic resume, because {obstacle}")
+        self._obstacle = obstacle
         self.table = Table(shards, not obstacle, finder.classes)
+
+    def require_index(self, purpose: str) -> None:
+        if self._obstacle:
+            advice = "" if "`shardflow index" in self._obstacle else ". `shardflow index` gives plain TARs one"
+            raise ShardError(f"{self.name}: {purpose} needs an index, and there is none: {self._obstacle}{advice}")
+
+    def _open_side(self, source: Location, check: bool) -> "ShardSet":
+        side = copy.copy(self)
+        side._find(source, "auto", False, check, quiet=True)
+        side.require_index("a side set")
+        numbers = sides.match_shards(self.table, self.name, side.table, side.name)
+        if not np.array_equal(numbers, np.arange(len(side.table.shards))):
+            side.table = Table([side.table.shards[number] for number in numbers.tolist()], True, side.table.classes)
+        return side
+
+    def lies_in(self, folder: str) -> bool:
+        """Whether any of its shards or of its side sets' does."""
+        folders = {urls.split(shard.url)[0] for each in (self, *self.sides) for shard in each.table.shards}
+        return any(urls.same_folder(each, folder) for each in folders)
+
+    def without_weights(self) -> "ShardSet":
+        """The same, with each of the view's samples once."""
+        other = copy.copy(self)
+        other.view = self.view and self.view.without_weights()
+        for name in ("mean_sizes", "_identity"):
+            vars(other).pop(name, None)
+        return other
+
+    @property
+    def classes(self) -> list[str] | None:
+        """A side set names classes only if it has labels, which then replace the source's."""
+        return next((each.table.classes for each in (*self.sides[::-1], self) if each.table.classes), None)
+
+    @property
+    def row_counts(self) -> np.ndarray:
+        """For each shard, the samples that can be read."""
+        return self.view.samples if self.view else self.table.counts
+
+    @property
+    def item_counts(self) -> np.ndarray:
+        """For each shard, the samples in an epoch, where a copy counts as one."""
+        return self.view.items if self.view else self.table.counts
+
+    @cached
+    def mean_sizes(self) -> np.ndarray:
+        """For each shard, the stored bytes of one such sample with its joined fields."""
+        means = (self.view.sizes if self.view else self.table.sizes) // np.maximum(1, self.item_counts)
+        return np.maximum(1, means + sum(sides.mean_sizes(side.table) for side in self.sides))
+
+    def portions(self, shard_count: int | None = None) -> Portions:
+        """What an epoch of the first shards is planned from. Side sets have no part in it."""
+        some = slice(shard_count)
+        if self.view:
+            return Portions.cut(self.view.items[some], self.view.sizes[some], self.view.portions[some])
+        return Portions.whole(self.table.counts[some], self.table.sizes[some])
+
+    def identity(self, shard_count: int | None = None) -> str:
+        """Describes all that an epoch of the first shards holds. A state of anything else is refused."""
+        return self._identity if shard_count is None else self._describe(shard_count)
+
+    @cached
+    def _identity(self) -> str:
+        return self._describe(len(self.table.shards))
+
+    def _describe(self, shard_count: int) -> str:
+        source = self.table.identity(shard_count)
+        if not self.view:
+            return source
+        items = int(self.view.items[:shard_count].sum())
+        return f"the view {self.view.fingerprint(shard_count)}, which gives {items:,} of {source}"
 
     def _index(self, shards: Sequence[Shard], index: IndexOption) -> str | None:
         """Give every shard an index, or say what prevents it."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from shardflow.archive.index import SUFFIX, digest
-from shardflow.catalog import manifest, patterns, unfinished
+from shardflow.catalog import manifest, patterns, unfinished, view
 from shardflow.catalog.manifest import Entry, Manifest, read_manifest
 from shardflow.catalog.table import Listed, Shard
 from shardflow.errors import Denied, NotFound, ShardError
@@ -46,11 +46,6 @@ def _note_heads(shards: list[Shard]) -> None:
 def _some(names: list[str]) -> str:
     more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
     return ", ".join(map(urls.redact, names[:20])) + more
-
-
-def _describe(shard: Shard, entry: Entry, index_url: str) -> Shard:
-    shard.size, shard.samples, shard.digest, shard.index = entry["size"], entry["samples"], entry["index"], index_url
-    return shard
 
 
 class Finder:
@@ -148,13 +143,13 @@ class Finder:
             folder, part = urls.split(folder)
             name = f"{part}/{name}"
             entry = self._entries[home].get(name)
-        return _describe(shard, entry, urls.join(home, name + SUFFIX)) if entry else shard
+        return shard.described(entry, urls.join(home, name + SUFFIX)) if entry else shard
 
     def _listed_in(self, found: Manifest, folder: str) -> Sequence[Shard]:
         if urls.is_http(folder) or self._elsewhere:
             home = self._elsewhere or folder
             return [
-                _describe(Shard(urls.join(folder, e["name"])), e, urls.join(home, e["name"] + SUFFIX))
+                Shard(urls.join(folder, e["name"])).described(e, urls.join(home, e["name"] + SUFFIX))
                 for e in found.shards
             ]
         shards = Listed(urls.join(folder, ""), found.shards)
@@ -185,6 +180,8 @@ class Finder:
             self._storage.info(urls.join(folder, manifest.NAME))  # it exists, so say why it could not be read
         if manifest.NAME not in listed and any(name.startswith(manifest.UNFINISHED) for name in listed):
             raise unfinished.refusal(folder)
+        if not tars and view.NAME in listed:
+            raise ShardError(f"{urls.redact(folder)}: this is a view; name its shards, and give it as view= (--view)")
         if not tars:
             raise NotFound(f"{urls.redact(folder)}: no shards here (no {manifest.NAME}, and no .tar files)")
         return [Shard(url) for url in tars]

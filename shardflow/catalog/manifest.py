@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 import orjson
 
+from shardflow.archive.index import digest, without_member_checksums
 from shardflow.errors import ShardError
 from shardflow.limits import Limits
 from shardflow.storage import urls
@@ -20,11 +21,34 @@ _FORMAT, _VERSION = "shardflow-manifest", 1
 _ESCAPES = ("\n/", "\n../", "/../", "/..\n", "\n..\n", "\n\n", "\n~", "\npipe:", "://", "::", "\\", "\0", "\r")
 
 
-class Entry(TypedDict):
+class _Optional(TypedDict, total=False):
+    """What only some shards have."""
+
+    content: str  # the hash of the index without its members' checksums, where it has those
+    source: str  # in a side set: the content of the shard that this one belongs to
+    job: str  # in a side set: a hash of what made this shard
+    missing: int  # in a side set: the samples that have no value
+
+
+class Entry(_Optional):
+    """One shard in a manifest."""
+
     name: str
     samples: int
     size: int
     index: str
+
+
+def make_entry(name: str, samples: int, size: int, index: bytes) -> Entry:
+    entry = Entry(name=name, samples=samples, size=size, index=digest(index))
+    if (plain := without_member_checksums(index)) is not index:
+        entry["content"] = digest(plain)
+    return entry
+
+
+def content_of(entry: Entry) -> str:
+    """Names the shard's samples. It stays the same when a later release indexes the shard again."""
+    return entry.get("content") or entry["index"]
 
 
 @dataclass
@@ -68,7 +92,11 @@ def _check(manifest: Manifest, name: str) -> None:
         samples, size = entry["samples"], entry["size"]
         if type(samples) is not int or type(size) is not int or not 0 <= samples * 512 <= size < 2**44:
             raise ValueError(f"{entry['name']!r} has an impossible sample count or size")
-    if "".join([entry["index"] for entry in shards]).encode().translate(None, b"0123456789abcdef"):
+        if "missing" in entry and (type(entry["missing"]) is not int or not 0 <= entry["missing"] <= samples):
+            raise ValueError(f"{entry['name']!r} has an impossible count of missing samples")
+    hashes = [entry["index"] for entry in shards]
+    hashes += [entry.get(name, "") for entry in shards if len(entry) > 4 for name in ("content", "source")]  # type: ignore[misc]
+    if "".join(hashes).encode().translate(None, b"0123456789abcdef"):
         raise ValueError("an index hash is not hexadecimal")
     names = [entry["name"] for entry in shards]
     if names and not are_safe(names):

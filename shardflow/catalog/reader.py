@@ -1,22 +1,30 @@
 """Reading samples out of a set of shards: by number with an index, or in order without one."""
 
 import contextlib
+import functools
+import itertools
 import logging
 import threading
-from collections import Counter, OrderedDict
-from collections.abc import Generator, Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
 
 from shardflow.archive import block
 from shardflow.archive.block import Block
 from shardflow.archive.compression import Unpacked, compression
+from shardflow.archive.gathering import Gathering, Ranges
 from shardflow.archive.grouping import Sample, group
-from shardflow.archive.index import Index, digest
+from shardflow.archive.index import Extents, Index, digest, without_member_checksums
+from shardflow.archive.members import SKIPPABLE
 from shardflow.archive.tar import Readable, walk
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.finder import hash_head
+from shardflow.catalog.recent import Recent, Turns
 from shardflow.catalog.table import Shard
 from shardflow.errors import NotFound, ShardError
-from shardflow.limits import MiB, refusal
+from shardflow.limits import KiB, MiB, refusal
 from shardflow.plan.order import GROUP
 from shardflow.storage import urls
 from shardflow.storage.cache import CachedDownload
@@ -25,11 +33,19 @@ from shardflow.storage.store import Download, Info
 log = logging.getLogger("shardflow")
 
 INDEXED_SAMPLES = GROUP * 5 // 4
-_FEWEST_INDEXES = 20  # more than the spans in a lane, so that a few giant shards do not evict each other
+REMOTE_GAP = 256 * KiB  # fewer unwanted bytes than this cost less than another request
+_LARGEST_SWEEP = 4 * MiB  # of bytes that are read at once, and then thinned out
+
+
+def _whole_blocks(index: Index, first: int, stop: int, step: int) -> Extents:
+    return index.extents(first - first % step, min(stop + -stop % step, len(index)))
 
 
 class Reader:
-    """Safe to share among threads. Its calls end when `stop` is set. It keeps indexes for `indexed_samples`."""
+    """Safe to share among threads. Its calls end when `stop` is set. It keeps indexes for `indexed_samples`.
+
+    With `narrow`, which gives a shard's chosen samples, it knows only those, and numbers them from 0.
+    """
 
     def __init__(
         self,
@@ -37,56 +53,44 @@ class Reader:
         stop: threading.Event | None = None,
         counts: Counter[str] | None = None,
         indexed_samples: int = INDEXED_SAMPLES,
+        narrow: Callable[[int], np.ndarray] | None = None,
     ) -> None:
-        self._set, self._most = shards, indexed_samples
+        self.shards = shards
         self._storage = shards.storage.scoped(stop or threading.Event(), Counter() if counts is None else counts)
-        self._indexes: OrderedDict[int, Index] = OrderedDict()
+        self._narrow = narrow
+        self._indexes: Recent[Index] = Recent(indexed_samples)
         self._infos: dict[str, Info] = {}
-        self._held = 0
-        self.index_bytes = 0
-        self._lock = threading.Lock()
-        self._turns: dict[object, threading.Lock] = {}
+        self._turn = Turns()
 
-    @contextlib.contextmanager
-    def _turn(self, key: object) -> Iterator[None]:
-        """Threads that want the same bytes go one by one, so that only the first fetches them."""
-        with self._turns.setdefault(key, threading.Lock()):
-            try:
-                yield
-            finally:
-                self._turns.pop(key, None)
+    @property
+    def index_bytes(self) -> int:
+        return self._indexes.size_in_memory
 
     def index(self, number: int) -> Index:
-        with self._turn(number):
-            index = self._indexes.get(number)
-            if index is None:
-                index = self._load_index(self._set.table.shards[number])
-            with self._lock:
-                if number not in self._indexes:
-                    self._held += len(index)
-                    self.index_bytes += index.file_size
-                self._indexes[number] = index
-                self._indexes.move_to_end(number)
-                while self._held > self._most and len(self._indexes) > _FEWEST_INDEXES:
-                    _, oldest = self._indexes.popitem(last=False)
-                    self._held -= len(oldest)
-                    self.index_bytes -= oldest.file_size
-            return index
+        def load() -> Index:
+            index = self._load_index(self.shards.table.shards[number])
+            return index.only(self._narrow(number)) if self._narrow else index
+
+        return self._indexes.get(number, load)
 
     def _load_index(self, shard: Shard) -> Index:
         if isinstance(shard.index, bytes):
             return Index(shard.index, shard.url)
-        name, cache, key = urls.redact(shard.index), self._set.cache, ("index", shard.digest)
+        name, cache, key = urls.redact(shard.index), self.shards.cache, ("index", shard.digest)
         if not cache or (data := cache.get(key)) is None:
             try:
-                data = self._storage.read(shard.index, self._set.limits)
+                data = self._storage.read(shard.index, self.shards.limits)
             except NotFound:
                 raise NotFound(
                     f"{name}: the index is missing; copy it with its shard, or run `shardflow index`"
                 ) from None
             if digest(data) != shard.digest:
-                raise ShardError(f"{name}: this is not the index that the manifest names; run `shardflow index` again")
-            if cache:
+                data = without_member_checksums(data)  # another release may have indexed the same shard meanwhile
+                if digest(data) != shard.content:
+                    raise ShardError(
+                        f"{name}: this is not the index that the manifest names; run `shardflow index` again"
+                    )
+            elif cache:
                 cache.put(key, data)
         index = Index(data, name)
         if (len(index), index.size) != (shard.samples, shard.size):
@@ -98,35 +102,81 @@ class Reader:
 
         With `diagnose`, checksums that point to a stale index are an error, and not bad samples.
         """
-        shard, index, cache = self._set.table.shards[number], self.index(number), self._set.cache
-        name, limits, run = urls.redact(shard.url), self._set.limits, index.extents(first, stop)
-        if (largest := int((run.highs - run.lows).max(initial=0))) > limits.member:
-            raise ShardError(f"{name}: " + refusal(limits, "member", f"a member has {largest:,} bytes"))
+        shard, index, cache = self.shards.table.shards[number], self.index(number), self.shards.cache
+        name = urls.redact(shard.url)
+        run = index.extents(first, stop)
+        self._check_member(name, int((run.highs - run.lows).max(initial=0)))
 
         def cut(data: bytes) -> Block:
-            samples = block.cut(index, first, run, data, start, name, self._set.keep, self._set.verify)
+            samples = block.cut(index, first, run, data, start, name, self.shards.keep, self.shards.verify)
             if diagnose:
                 block.refuse_stale(samples, run, data, start, lambda most: self._probe(number, first, stop, most))
             return samples
 
-        whole = index.extents(first - first % step, min(stop + -stop % step, len(index))) if cache else run
+        whole = _whole_blocks(index, first, stop, step) if cache else run
         start, end = int(whole.starts[0]), int(whole.ends[-1])
+        fetch = functools.partial(self._storage.read_range, shard.url, start, end, shard.size)
+        key = (name, shard.content, start, end)
+        return cut(self._through_cache(key, fetch, lambda data: not block.mismatches(whole, data, start)))
+
+    def fitting_step(self, number: int, first: int, stop: int, step: int) -> int:
+        """The cache holds whole blocks, but not one that a few huge samples have made many times too large."""
+        if not self.shards.cache or step == 1:
+            return step
+        table = self.shards.table
+        whole = _whole_blocks(self.index(number), first, stop, step)
+        expected = step * int(table.sizes[number] // table.counts[number])
+        return step if (whole.ends - whole.starts).sum() <= 3 * expected + MiB // 2 else 1
+
+    def gather(self, number: int, gathering: Gathering) -> bytes:
+        """The bytes of its ranges, laid end to end."""
+        ranges = gathering.ranges
+        if not ranges:
+            return b""
+        shard = self.shards.table.shards[number]
+        name = urls.redact(shard.url)
+        self._check_member(name, gathering.largest_member)
+        key = (name, shard.content, xxh3_128_hexdigest(repr(ranges).encode()) if self.shards.cache else "")
+        fetch = functools.partial(self._read_ranges, shard, ranges)
+        return self._through_cache(key, fetch, lambda data: not gathering.mismatches(data))
+
+    def _read_ranges(self, shard: Shard, ranges: Ranges) -> bytes:
+        gap = SKIPPABLE if urls.scheme(shard.url) == "file" else REMOTE_GAP
+        parts: list[bytes] = []
+        for _, sweep in itertools.groupby(ranges, lambda each: (each[0] - ranges[0][0]) // _LARGEST_SWEEP):
+            reads: list[Ranges] = []
+            for low, high in sweep:
+                if not reads or low - reads[-1][-1][1] >= gap:
+                    reads.append([])
+                reads[-1].append((low, high))
+            bounds = [(read[0][0], read[-1][1]) for read in reads]
+            for read, data in zip(reads, self._storage.read_ranges(shard.url, bounds, shard.size)):
+                parts += [data[low - read[0][0] : high - read[0][0]] for low, high in read]
+        return b"".join(parts)
+
+    def _check_member(self, name: str, size: int) -> None:
+        if size > self.shards.limits.member:
+            raise ShardError(f"{name}: " + refusal(self.shards.limits, "member", f"a member has {size:,} bytes"))
+
+    def _through_cache(
+        self, key: tuple[object, ...], fetch: Callable[[], bytes], is_sound: Callable[[bytes], bool]
+    ) -> bytes:
+        cache = self.shards.cache
         if not cache:
-            return cut(self._storage.read_range(shard.url, start, end, shard.size))
-        key = (name, shard.digest, start, end)
+            return fetch()
         with self._turn(key):
             if (data := cache.get(key)) is not None:
                 self._storage.counts["cache_hits"] += 1
-                return cut(data)
+                return data
             self._storage.counts["cache_misses"] += 1
-            data = self._storage.read_range(shard.url, start, end, shard.size)
-            if not block.mismatches(whole, data, start):  # damage may be mended at the source
+            data = fetch()
+            if is_sound(data):  # damage may be mended at the source
                 cache.put(key, data)
-        return cut(data)
+        return data
 
     def _probe(self, number: int, first: int, stop: int, most: int) -> list[bool]:
         """Whether their checksums fail, for up to `most` samples spread over the shard outside first:stop."""
-        shard = self._set.table.shards[number]
+        shard = self.shards.table.shards[number]
         index = self.index(number)
         others = len(index) - (stop - first)
         count = min(most, others)
@@ -136,28 +186,21 @@ class Reader:
             run = index.extents(sample, sample + 1)
             start = int(run.starts[0])
             end = int(run.ends[0])
-            if end - start <= self._set.limits.member:
+            if end - start <= self.shards.limits.member:
                 data = self._storage.read_range(shard.url, start, end, shard.size)
                 failed.append(bool(block.mismatches(run, data, start)))
         return failed
 
-    def spans(self, number: int) -> Iterator[tuple[int, int]]:
-        """An indexed shard's samples, cut into runs that are good to `read`."""
-        shard = self._set.table.shards[number]
-        count = shard.samples or 0
-        step = max(1, 8 * MiB * count // (shard.size or 1))
-        return ((first, min(first + step, count)) for first in range(0, count, step))
-
     def stream(self, number: int, offset: int = 0) -> Generator[Sample, None, None]:
         """A shard's samples from `offset` on, which counts unpacked bytes and is the start of a sample."""
-        name = urls.redact(self._set.table.shards[number].url)
+        name = urls.redact(self.shards.table.shards[number].url)
         with self.open(number, offset) as stream:
-            yield from group(walk(stream, name, self._set.limits, offset), name, self._set.limits)
+            yield from group(walk(stream, name, self.shards.limits, offset), name, self.shards.limits)
 
     @contextlib.contextmanager
     def open(self, number: int, offset: int = 0) -> Iterator[Readable]:
-        shard = self._set.table.shards[number]
-        if shard.head and not self._set.table.indexed:
+        shard = self.shards.table.shards[number]
+        if shard.head and not self.shards.table.indexed:
             self._accept_touch(shard)
         seek = False
         if offset and urls.scheme(shard.url) != "pipe":
@@ -177,11 +220,11 @@ class Reader:
             log.warning("%s: its time changed, but not its size or first bytes, so it is read as the same", shard.url)
 
     def _download(self, shard: Shard, start: int, end: int | None = None) -> Download | CachedDownload:
-        found = None if self._set.table.indexed else shard.version
-        if self._set.cache and urls.scheme(shard.url) != "pipe":
+        found = None if self.shards.table.indexed else shard.version
+        if self.shards.cache and urls.scheme(shard.url) != "pipe":
             if shard.url not in self._infos:
                 self._infos[shard.url] = self._storage.info(shard.url)
             size, version, _ = self._infos[shard.url]
             if size and size == shard.size and version:  # without a version, staleness could not be told
-                return CachedDownload(self._storage, self._set.cache, shard.url, start, size, found or version)
+                return CachedDownload(self._storage, self.shards.cache, shard.url, start, size, found or version)
         return self._storage.open(shard.url, start, end, shard.size, found)

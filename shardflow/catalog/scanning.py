@@ -8,7 +8,7 @@ import orjson
 import platformdirs
 from xxhash import xxh3_128_hexdigest
 
-from shardflow.archive.index import SUFFIX, build_index, digest
+from shardflow.archive.index import SUFFIX, build_index, digest, without_member_checksums
 from shardflow.catalog.table import Shard
 from shardflow.errors import StorageError
 from shardflow.limits import Limits
@@ -38,12 +38,14 @@ def _index(shard: Shard, stem: str, storage: Storage, limits: Limits, advance: A
     with contextlib.suppress(OSError, ValueError), open(stem + ".json", "rb") as file:
         saved_stamp, shard.samples, shard.digest = orjson.loads(file.read())
         with open(shard.index, "rb") as index:
-            if saved_stamp == stamp and digest(index.read()) == shard.digest:
+            if saved_stamp == stamp and digest(data := index.read()) == shard.digest:
+                shard.content = digest(without_member_checksums(data))
                 advance(shard.size)
                 return
     with storage.open(shard.url, size=shard.size) as stream:
         data, shard.samples, _ = build_index(stream, shard.url, limits, advance)
     shard.digest = digest(data)
+    shard.content = digest(without_member_checksums(data))
     try:
         storage.write(shard.index, data)
         storage.write(stem + ".json", orjson.dumps([stamp, shard.samples, shard.digest]))

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardflow.archive.block import Block, from_samples
 from shardflow.catalog.dataset import ShardSet
-from shardflow.catalog.reader import Reader
+from shardflow.catalog.fetcher import Fetcher
 from shardflow.cli.common import plural
 from shardflow.errors import Failure, NotFound, ShardError, printable
 from shardflow.fields import base
@@ -21,6 +21,8 @@ from shardflow.writer.parallel import in_order
 
 @dataclass
 class _Check:
+    """Checks one shard at each call. Through a view and side sets it checks what a loader would read."""
+
     shards: ShardSet
     decode: bool
 
@@ -37,11 +39,15 @@ class _Check:
         return samples, failures, damage
 
     def _blocks(self, number: int) -> Iterator[Block]:
-        reader, shard = Reader(self.shards), self.shards.table.shards[number]
+        fetcher = Fetcher(self.shards)
+        reader = fetcher.readers[0]
+        shard = self.shards.table.shards[number]
         if shard.samples is None:
             yield from (from_samples(urls.redact(shard.url), [sample], None) for sample in reader.stream(number))
             return
-        yield from (reader.read(number, *span, diagnose=False) for span in reader.spans(number))
+        yield from fetcher.blocks(number, diagnose=False)
+        if self.shards.view:
+            return
         # Checksums cover each sample with its headers, which leaves what follows the last.
         index = reader.index(number)
         end = int(index.extents(len(index) - 1, len(index)).ends[0]) if len(index) else 0

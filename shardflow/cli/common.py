@@ -15,6 +15,8 @@ Profile = Annotated[str | None, Option("--profile", metavar="NAME", help="An AWS
 Anonymous = Annotated[bool, Option("--anonymous", "--anon", help="Use S3 without credentials.")]
 Limit = Annotated[list[str] | None, Option("--limit", metavar="NAME=SIZE", help="Change a limit, as in member=8GiB.")]
 Index = Annotated[str | None, Option("--index", metavar="URL", help="An index that is kept elsewhere.")]
+View = Annotated[str | None, Option("--view", metavar="URL", help="Read through this view, which `select` wrote.")]
+Join = Annotated[list[str] | None, Option("--join", metavar="URL", help="Add this side set's fields. May be repeated.")]
 SkipMissing = Annotated[bool, Option("--skip-missing", help="Go on without shards that do not exist.")]
 Workers = Annotated[int | None, Option("--workers", min=0, metavar="N", help="Default: one for each core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from shardflow.cli import common
-from shardflow.cli.common import Anonymous, Endpoint, Index, Json, Limit, Profile, SkipMissing, Sources, Workers
+from shardflow.cli.common import (
+    Anonymous,
+    Endpoint,
+    Index,
+    Join,
+    Json,
+    Limit,
+    Profile,
+    SkipMissing,
+    Sources,
+    View,
+    Workers,
+)
 
 if TYPE_CHECKING:
     from shardflow.catalog.dataset import ShardSet
@@ -21,6 +33,8 @@ def _open(source: str | list[str], index: str | None, skip_missing: bool, **opti
 def info(
     sources: Sources,
     as_json: Json = False,
+    view: View = None,
+    join: Join = None,
     index: Index = None,
     skip_missing: SkipMissing = False,
     limit: Limit = None,
@@ -38,7 +52,15 @@ def info(
 
     access = common.storage_options(endpoint, profile, anonymous)
     found = summary.summarize(
-        _open(common.one(sources), index, skip_missing, storage_options=access, limits=common.limits(limit))
+        _open(
+            common.one(sources),
+            index,
+            skip_missing,
+            view=view,
+            join=join,
+            storage_options=access,
+            limits=common.limits(limit),
+        )
     )
     print(json.dumps(found, indent=2) if as_json else summary.render(found))
 
@@ -48,6 +70,8 @@ def verify(
     decode: Annotated[bool, Option("--decode", help="Also decode every field. Pickles are left alone.")] = False,
     as_json: Json = False,
     workers: Workers = None,
+    view: View = None,
+    join: Join = None,
     index: Index = None,
     limit: Limit = None,
     endpoint: Endpoint = None,
@@ -62,9 +86,13 @@ def verify(
     """
     from shardflow.cli import checking
 
-    # No scan: checksums made just now would prove nothing. No check: a missing shard is a finding like any other.
-    access, limits = common.storage_options(endpoint, profile, anonymous), common.limits(limit, scan=1)
-    shards = _open(common.one(sources), index, False, storage_options=access, limits=limits, check=False)
+    # No scan unless it is needed, since checksums made just now would prove nothing.
+    # No check: a missing shard is a finding like any other.
+    access = common.storage_options(endpoint, profile, anonymous)
+    limits = common.limits(limit) if view or join else common.limits(limit, scan=1)
+    shards = _open(
+        common.one(sources), index, False, view=view, join=join, storage_options=access, limits=limits, check=False
+    )
     if not checking.verify(shards, decode, common.worker_count(workers), as_json):
         raise Exit(1)
 
@@ -82,6 +110,8 @@ def show(
     sheet: Annotated[
         str | None, Option(metavar="FILE", help="Draw the images, with captions, into this picture.")
     ] = None,
+    view: View = None,
+    join: Join = None,
     index: Index = None,
     skip_missing: SkipMissing = False,
     limit: Limit = None,
@@ -102,7 +132,9 @@ def show(
     if (field and sheet) or (count and (keys or position)):
         raise ValueError("give either --field or --sheet, and either --count or keys and positions")
     access = common.storage_options(endpoint, profile, anonymous)
-    shards = _open(source, index, skip_missing, storage_options=access, limits=common.limits(limit))
+    shards = _open(
+        source, index, skip_missing, view=view, join=join, storage_options=access, limits=common.limits(limit)
+    )
     wanted: list[str | int] = [*(keys or ()), *(position or ())]
     samples = (
         showing.choose(shards, wanted)
@@ -124,6 +156,8 @@ def bench(
     workers: Workers = None,
     mode: Annotated[str | None, Option(help="auto, thread or process.")] = None,
     as_json: Json = False,
+    view: View = None,
+    join: Join = None,
     index: Index = None,
     limit: Limit = None,
     endpoint: Endpoint = None,
@@ -144,9 +178,10 @@ def bench(
     access = common.storage_options(endpoint, profile, anonymous)
     options = {name: value for name, value in (("workers", workers), ("mode", mode)) if value is not None}
     if diagnosis.names_python(source):
-        if batch_size or index or limit or access["s3"]:
+        if batch_size or view or join or index or limit or access["s3"]:
             raise ValueError("with module:name, only --seconds, --workers, --mode and --json apply")
         diagnosis.report(diagnosis.import_loader(source, options), seconds, as_json)
     else:
-        reading = {"index": index or "auto", "storage_options": access, "limits": common.limits(limit)}
+        reading: dict[str, Any] = {"index": index or "auto", "storage_options": access, "limits": common.limits(limit)}
+        reading |= {"view": view, "join": join}
         diagnosis.report_on_shards(source, batch_size or 128, reading, options, seconds, as_json)

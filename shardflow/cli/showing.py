@@ -34,7 +34,7 @@ def _stream(shards: ShardSet) -> Iterator[dict[str, Any]]:
 
 def first(shards: ShardSet, count: int) -> list[Shown]:
     if shards.table.indexed:
-        return choose(shards, list(range(min(count, shards.table.total))))
+        return choose(shards, list(range(min(count, int(shards.item_counts.sum())))))
     return list(itertools.islice(enumerate(_stream(shards)), count))
 
 
@@ -45,10 +45,10 @@ def choose(shards: ShardSet, wanted: list[str | int]) -> list[Shown]:
     if shards.table.indexed:
         lookup = Lookup(shards)
         for one in wanted:
-            positions = lookup.positions(one) if isinstance(one, str) else []
-            if not positions and abs(numbers.get(one, math.inf) + 0.5) < shards.table.total:
-                positions = [lookup.position(numbers[one])]
-            found[one] = [(position, lookup.read(position).row(0)) for position in positions]
+            samples = lookup.with_key(one) if isinstance(one, str) else []
+            if not samples and abs(numbers.get(one, math.inf) + 0.5) < lookup.total:
+                samples = [lookup.at(numbers[one])]
+            found[one] = [(sample.position, lookup.read(sample).row(0)) for sample in samples]
     else:
         for shown in enumerate(_stream(shards)):
             found |= {
@@ -67,7 +67,7 @@ def _fields(sample: dict[str, Any]) -> list[str]:
 
 
 def _describe(field: str, data: bytes, shards: ShardSet) -> str:
-    decoder, classes = decoder_for(field), shards.table.classes or []
+    decoder, classes = decoder_for(field), shards.classes or []
     try:
         if base.extension(field) in base.IMAGE:
             image = pillow.open_image(data, shards.limits)

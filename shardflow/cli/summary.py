@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.reader import Reader
 from shardflow.cli.common import plural
 from shardflow.errors import printable
@@ -33,16 +34,20 @@ def _spread(numbers: list[int], most: int) -> list[int]:
 
 
 def _from_indexes(shards: ShardSet) -> _Tally:
-    reader, numbers = Reader(shards), np.flatnonzero(shards.table.counts).tolist()
+    fetcher = Fetcher(shards)
+    numbers = np.flatnonzero(shards.row_counts).tolist()
     tally = _Tally(whole=len(numbers) <= _INDEXES)
-    for index in map(reader.index, _spread(numbers, _INDEXES)):
-        tally.samples, tally.tar_bytes = tally.samples + len(index), tally.tar_bytes + index.size
-        ids = index.field_ids.astype(np.int64)
-        tally.present.update(dict(zip(index.fields, np.bincount(ids).tolist())))
-        tally.payload.update(dict(zip(index.fields, map(int, np.bincount(ids, index.sizes)))))
+    for number in _spread(numbers, _INDEXES):
+        rows = np.arange(shards.row_counts[number])
+        tally.samples += len(rows)
+        tally.tar_bytes += int(fetcher.sizes(number, rows).sum())
+        for gathering in fetcher.gatherings(number, rows):
+            for name, sizes in gathering.member_sizes().items():
+                tally.present[name] += len(sizes)
+                tally.payload[name] += int(sizes.sum())
     for number in _spread(numbers, _LABEL_SHARDS) if "cls" in tally.present else ():
-        stop = min(next(reader.spans(number))[1], _LABELS_EACH)
-        block = reader.read(number, 0, stop)
+        stop = min(shards.row_counts[number], _LABELS_EACH, max(1, 8 * MiB // shards.mean_sizes[number]))
+        block, _ = fetcher.request(number, np.arange(stop), 1).read()
         tally.labels.append(block.column("cls") if "cls" in block.columns else [])
     return tally
 
@@ -95,8 +100,26 @@ def _warnings(shards: ShardSet, tally: _Tally) -> list[str]:
         found.append(
             f"TAR overhead is {overhead:.0%} of the bytes: put many records in one jsonl field, and use flat_map"
         )
-    if _sorted_by_label(tally.labels, len(table.classes or ())):
+    if _sorted_by_label(tally.labels, len(shards.classes or ())):
         found.append("sorted labels: a batch will hold few classes. `shardflow write SRC DEST --shuffle` mixes them")
+    return found
+
+
+def _view_and_sides(shards: ShardSet) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if view := shards.view:
+        found["view"] = {
+            "name": view.name,
+            "chosen": int(view.samples.sum()),
+            "of": shards.table.total,
+            "bytes": int(view.sizes.sum()),
+            "made_with": view.made_with,
+        }
+    if shards.sides:
+        found["joined"] = [
+            {"name": side.name, "bytes": int(side.table.sizes.sum()), "missing": int(side.table.missing.sum())}
+            for side in shards.sides
+        ]
     return found
 
 
@@ -107,7 +130,7 @@ def summarize(shards: ShardSet) -> dict[str, Any]:
         "source": shards.name,
         "indexed": table.indexed,
         "shards": len(table.shards),
-        "samples": table.total if table.indexed else tally.samples if tally.whole else None,
+        "samples": int(shards.item_counts.sum()) if table.indexed else tally.samples if tally.whole else None,
         "bytes": int(table.sizes.sum()) if all(shard.size for shard in table.shards) else None,
         "samples_examined": tally.samples,
         "fields": {
@@ -115,7 +138,8 @@ def summarize(shards: ShardSet) -> dict[str, Any]:
             for name, count in tally.present.most_common()
             if count
         },
-        "classes": table.classes,
+        "classes": shards.classes,
+        **_view_and_sides(shards),
         "warnings": _warnings(shards, tally),
     }
 
@@ -125,6 +149,13 @@ def render(found: dict[str, Any]) -> str:
     size = "" if found["bytes"] is None else f", {format_size(found['bytes'])}"
     count = "an unknown number of samples" if samples is None else plural(samples, "sample")
     lines = [f"{found['source']}: {count} in {plural(found['shards'], 'shard')}{size}"]
+    if view := found.get("view"):
+        options = ", ".join(f"{name}={value!r}" for name, value in view["made_with"].items())
+        chosen = f"{view['chosen']:,} of {plural(view['of'], 'sample')}, {format_size(view['bytes'])} an epoch"
+        lines.append(f"view {view['name']}: {chosen}" + (f"; {options}" if options else ""))
+    for side in found.get("joined", ()):
+        lacking = f"; no value for {plural(side['missing'], 'sample')} of the source" if side["missing"] else ""
+        lines.append(f"joined {side['name']}: {format_size(side['bytes'])}{lacking}")
     lines.append("fields" + ("" if examined == samples else f", in {examined:,} samples") + ":")
     width = max(map(len, found["fields"]), default=0)
     for name, seen in list(found["fields"].items())[:50]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from shardflow.cli import common
-from shardflow.cli.common import Anonymous, Endpoint, Limit, Profile, SkipMissing, Sources, Workers, plural
+from shardflow.cli.common import Anonymous, Endpoint, Join, Limit, Profile, SkipMissing, Sources, View, Workers, plural
 from shardflow.errors import ShardflowError
 from shardflow.limits import format_size
 
@@ -67,6 +67,8 @@ def write(
     encoding: Annotated[str | None, Option(help="CSV and JSON Lines: default, UTF-8.")] = None,
     value_field: Annotated[str | None, Option(metavar="FIELD", help="LMDB: the values' field. Default: bin.")] = None,
     dataset: Annotated[list[str] | None, Option(metavar="NAME", help="HDF5: take only these data sets.")] = None,
+    view: View = None,
+    join: Join = None,
     errors: Annotated[str, Option(help="raise, or skip to list bad samples and go on.")] = "raise",
     skip_missing: SkipMissing = False,
     append: Annotated[bool, Option("--append", help="Add to the shards in DEST.")] = False,
@@ -101,6 +103,8 @@ def write(
         "encoding": encoding,
         "value_field": value_field,
         "datasets": dataset or None,
+        "view": view,
+        "join": join or None,
         "missing": "skip" if skip_missing else None,
     }
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}

@@ -93,6 +93,7 @@ class Chain:
             worker=resources.worker if depth >= self._split_at else (0, 1),
             readers=world_size * workers,
             period=world_size if program.rotates else 1,
+            periodic_from=program.first_whole_epoch(depth),
             sources=self._sources,
             held_back=self._held_back,
             ledger=resources.ledger,
@@ -108,9 +109,9 @@ def open_idle(
     return Chain(program, Resources(program, layout, Settings(worker=worker))).open_with_tail(epoch, states)
 
 
-def length(program: Program, layout: Layout) -> Count:
-    """The items in one of this rank's passes."""
-    return math.inf if program.endless[-1] else open_idle(program, layout).left()
+def length(program: Program, layout: Layout, epoch: int = 0) -> Count:
+    """The items in one of this rank's passes. The epoch matters only where the data has grown."""
+    return math.inf if program.endless[-1] else open_idle(program, layout, epoch if program.eras else 0).left()
 
 
 def reshard(program: Program, resharding: Resharding) -> States:

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardflow.archive.index import Index
 from shardflow.catalog.dataset import ShardSet
-from shardflow.catalog.reader import INDEXED_SAMPLES, Reader
+from shardflow.catalog.fetcher import Fetcher
+from shardflow.catalog.reader import INDEXED_SAMPLES
 from shardflow.execute.failures import FailureBudget
 from shardflow.execute.settings import Settings
 from shardflow.execute.stats import Meter
@@ -66,25 +66,22 @@ class Resources:
         self.lead_bytes = memory // (8 if self._local else 4) // self.windows
 
         self._io: Threads | None = None
-        self._readers: dict[int, Reader] = {}
+        self._fetchers: dict[int, Fetcher] = {}
         self._index_accounts: dict[int, Account] = {}
         self._copied = 0
         self._copy_done = threading.Condition()
 
-    def reader(self, shards: ShardSet) -> Reader:
-        if id(shards) not in self._readers:
+    def fetcher(self, shards: ShardSet) -> Fetcher:
+        if id(shards) not in self._fetchers:
             # Each source keeps a group's indexes, unless many sources would take an eighth of the budget for them.
             samples = max(INDEXED_SAMPLES, self.settings.memory // 8 // _INDEX_BYTES_A_SAMPLE) // self.windows
-            self._readers[id(shards)] = Reader(shards, self.stop, self.meter.counts, min(samples, INDEXED_SAMPLES))
+            self._fetchers[id(shards)] = Fetcher(shards, self.stop, self.meter.counts, min(samples, INDEXED_SAMPLES))
             self._index_accounts[id(shards)] = Account(self.ledger)
-        return self._readers[id(shards)]
+        return self._fetchers[id(shards)]
 
-    def index(self, shards: ShardSet, number: int) -> Index:
-        """Safe in an I/O thread, once `reader` has been called for these shards."""
-        reader = self._readers[id(shards)]
-        index = reader.index(number)
-        self._index_accounts[id(shards)].set(reader.index_bytes)
-        return index
+    def count_indexes(self, fetcher: Fetcher) -> None:
+        """Tell the ledger what the fetcher has loaded. Safe in an I/O thread."""
+        self._index_accounts[id(fetcher.shards)].set(fetcher.size_in_memory)
 
     def fetch(self, read: Callable[[], Any]) -> Task:
         """Run a read in an I/O thread."""
@@ -140,4 +137,4 @@ class Resources:
         self.stop.set()
         if self._io:
             self._io.close()
-        self._readers.clear()
+        self._fetchers.clear()

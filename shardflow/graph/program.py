@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shardflow.graph.recipe import Options
 from shardflow.graph.resharding import Resharding
@@ -10,6 +11,14 @@ from shardflow.graph.source import Source
 from shardflow.graph.states import States
 from shardflow.graph.step import Form, Step
 from shardflow.plan.order import Shuffling
+
+
+class Era(NamedTuple):
+    """Epochs of a source that had begun before it grew, and so keep to the shards that it had then."""
+
+    last_epoch: int
+    shards: int
+    size: int
 
 
 @dataclass(eq=False)
@@ -32,6 +41,19 @@ class Program:
     rotates: bool = False
     # All ranks move in step through equal lanes, so that one state describes them all.
     shared: bool = False
+    eras: tuple[Era, ...] = ()  # from a loaded state, the oldest first
+
+    def era_of(self, epoch: int) -> Era | None:
+        """None for an epoch of the whole source."""
+        return next((era for era in self.eras if epoch <= era.last_epoch), None) if self.eras else None
+
+    def first_whole_epoch(self, depth: int | None = None) -> int:
+        """From this epoch on, the stream after the first `depth` steps draws on the whole source."""
+        epoch = self.eras[-1].last_epoch + 1 if self.eras else 0
+        for step in self.steps[:depth]:
+            if isinstance(step, Step):
+                epoch = -(-epoch // step.rounds)
+        return epoch
 
     def family(self) -> list["Program"]:
         return [self, *(member for child in self.children.values() for member in child.family())]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from shardflow.graph.node import Node
 from shardflow.graph.resharding import Resharding
 from shardflow.graph.segment import Stage
-from shardflow.graph.states import State
+from shardflow.graph.states import State, States
 from shardflow.limits import DEFAULT_LIMITS, Limits
 from shardflow.plan.order import Shuffling
 from shardflow.plan.split import Layout
@@ -48,6 +48,7 @@ class Source:
     endless = False
     has_window = False  # it shuffles within a window of stored bytes, and takes a share of the budget for reads
     local = True  # its reads go to this machine's disk
+    growing = False  # a state from before shards were added to it may be loaded
     limits: Limits = DEFAULT_LIMITS
     shuffling = Shuffling()  # its order before any `shuffle()`
     classes: list[str] | None = None
@@ -60,6 +61,18 @@ class Source:
     def describe_order(self, shuffling: Shuffling) -> list[str]:
         """Whatever decides the order besides the seed."""
         return ["shuffled" if shuffling.permute else "in order"]
+
+    def earlier_shards(self, data: str) -> int | None:
+        """If `data` is what `describe_data` gave before this source grew, how many shards it had then."""
+        return None
+
+    def size_of(self, shard_count: int) -> int:
+        """Its `size` when it had that many."""
+        raise ValueError("its source cannot have grown")
+
+    def saved_children(self, state: State) -> dict[str, tuple[dict[str, str], States]]:
+        """The signature and the states of each of its `recipes`, as they lie in its own state."""
+        return {}
 
     def first_stages(self, options: "Options") -> Sequence[Stage]:
         """Per-item stages that come before the user's, for work that belongs in the pool."""

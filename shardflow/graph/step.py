@@ -33,6 +33,7 @@ class Setting:
     worker: tuple[int, int]  # which of how many DataLoader workers, where the stream has been split among them
     readers: int  # the ranks and DataLoader workers that divide the data
     period: int  # the epochs after which the lengths of this rank's shares repeat
+    periodic_from: int  # the upstream's first epoch for which that holds; earlier ones are from before the data grew
     sources: int  # more than 1 after a mix
     held_back: int  # the items that all of the program's buffers may hold
     ledger: Ledger
@@ -50,6 +51,15 @@ class Step:
     def capacity(self) -> int:
         """How many items the user has asked it to hold."""
         return 1
+
+    @property
+    def rounds(self) -> int:
+        """The epochs of its upstream that are set aside for each of its own."""
+        return 1
+
+    def read_round(self, state: State | None) -> int:
+        """Which of those a state of its node is in."""
+        return 0
 
     def signature(self) -> str:
         """What must be the same for a state to load."""

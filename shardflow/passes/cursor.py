@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from shardflow.batches.chunk import Address
 from shardflow.execute.device import Handoff, handoff
 from shardflow.execute.failures import FailureRecord
 from shardflow.execute.outputs import Output, Point, outputs
@@ -73,6 +74,11 @@ class Cursor:
         self._position = position
         self.running = position.running
 
+    def use(self, program: Program) -> None:
+        """Go on with another program that has the same steps. The workers stay."""
+        self._end_supply()
+        self._program = program
+
     def _start(self, layout: Layout) -> Supply:
         point = self.position.point
         settings = self._settings
@@ -130,6 +136,11 @@ class Cursor:
             self._taken_up_to = self._next
         self._at_end = output.last and self._next == len(output.items)
         return item, self._at_end
+
+    def address_taken(self) -> Address:
+        """That of the item which `take` has just given."""
+        assert self._output
+        return self._output.addresses[self._next - 1]
 
     def _end_supply(self) -> None:
         supply = self._supply

@@ -16,11 +16,12 @@ from shardflow.execute.settings import MEMORY, Settings
 from shardflow.graph.program import Program
 from shardflow.graph.snapshots import Snapshot
 from shardflow.graph.states import decode, encode, read_count, reading
+from shardflow.graph.step import Step
+from shardflow.passes import growth, saving
 from shardflow.passes.caller import Asked
 from shardflow.passes.cursor import Cursor
 from shardflow.passes.end_policy import WAYS_OUT, empty_pass, needs_agreement
 from shardflow.passes.position import Position
-from shardflow.passes.saving import VERSION
 from shardflow.passes.shared_epoch import SharedEpoch
 from shardflow.plan.split import Layout
 
@@ -125,25 +126,42 @@ class PipelineIterator:
             self._count_pass(sure=self._resumed or max(items) > _PREFETCH_FACTOR)
 
     def _identity(self) -> dict[str, Any]:
-        return {"version": VERSION, **self._program.signature(), "rank and worker": [*self._layout, *self._worker]}
+        return {**self._program.signature(), "rank and worker": [*self._layout, *self._worker]}
 
     def state_dict(self) -> dict[str, str]:
         point = self._cursor.position.point
         nodes = encode(point.nodes.states() if point.nodes else None)
-        return {_KEY: json.dumps(self._identity() | {"epoch": point.origin, "nodes": nodes})}
+        return {
+            _KEY: json.dumps(saving.header(self._program) | self._identity() | {"epoch": point.origin, "nodes": nodes})
+        }
+
+    def _take_in_growth(self, stand: growth.Stand, eras: growth.Eras) -> growth.Eras:
+        refusal = None
+        if self._layout.world_size * self._worker[1] > 1:
+            stand = stand._replace(epoch=stand.epoch + 1, nodes=None)  # the others may have begun this one's epoch
+            repeats = any(isinstance(step, Step) and step.rounds > 1 for step in self._program.steps)
+            if repeats or (self._program.options.uneven == "keep" and self._layout.world_size > 1):
+                refusal = "Under a DataLoader no worker knows how far the others are; sf.Loader's states can grow"
+        return growth.take_in(self._program, [stand], eras, refusal)
 
     def load_state_dict(self, saved: dict[str, str]) -> None:
         with reading():
             content = json.loads(saved[_KEY])
+            eras = saving.read_eras(content)
+            epoch = read_count(content, "epoch")
+            states = decode(content["nodes"])
+            if all(content[name] == ours for name, ours in self._identity().items() if name != "data"):
+                eras = self._take_in_growth(growth.Stand(content, epoch, states), eras)
             for name, ours in self._identity().items():
                 if content[name] != ours:
                     raise StateError(
                         f"the state's {name} is {content[name]}, and this pipeline's is {ours}. "
                         "Under a DataLoader, each rank resumes from its own state, with the same layout"
                     )
-            epoch = read_count(content, "epoch")
-            states = decode(content["nodes"])
-            open_idle(self._program, self._layout, epoch, states, self._worker)  # each node checks its own
+            program = growth.with_eras(self._program, eras)
+            open_idle(program, self._layout, epoch, states, self._worker)  # each node checks its own
+        self._program = program
+        self._cursor.use(program)
         self._cursor.move(self._begun(Point(epoch, Snapshot.of(states))))
         self._resumed = True
         self._ended = False

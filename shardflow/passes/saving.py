@@ -11,10 +11,12 @@ from shardflow.graph.node import Node
 from shardflow.graph.program import Program
 from shardflow.graph.recipe import MOST_RANKS
 from shardflow.graph.states import States, decode, encode, is_count, read_count, reading, require_same
+from shardflow.passes import growth
 from shardflow.passes.position import Position
 from shardflow.plan.split import Layout
 
 VERSION = 1
+GROWN_VERSION = 2  # has "eras", which an older reader must not pass over
 _KEY = "shardflow"
 
 StateDict = dict[str, str]
@@ -40,13 +42,24 @@ def open_at(point: Point, program: Program, layout: Layout) -> Node:
     return node
 
 
+def header(program: Program) -> dict[str, Any]:
+    if eras := growth.saved_eras(program):
+        return {"version": GROWN_VERSION, "eras": eras, **program.signature()}
+    return {"version": VERSION, **program.signature()}
+
+
+def read_eras(content: dict[str, Any]) -> growth.Eras:
+    if content["version"] not in (VERSION, GROWN_VERSION):
+        raise StateError(f"the state has version {content['version']!r}, which needs a newer shardflow")
+    return content["eras"] if content["version"] == GROWN_VERSION else {}
+
+
 def dump(position: Position, program: Program, layout: Layout, steps_per_epoch: bool) -> StateDict:
     """One key and one string, since torch.distributed.checkpoint flattens dicts and fills only keys that it sees."""
     point = position.point
     nodes = open_at(point, program, layout).snapshot() if point.skip else point.nodes
     content = {
-        "version": VERSION,
-        **program.signature(),
+        **header(program),
         "steps_per_epoch": steps_per_epoch,
         "epoch": position.epoch,
         "step": position.step,
@@ -69,24 +82,42 @@ def name_ranks(states: list[StateDict]) -> list[StateDict]:
 
 def parse(
     states: Mapping[str, Any] | Sequence[Mapping[str, Any]], program: Program, steps_per_epoch: bool
-) -> list[Saved]:
-    """Every rank's entry in one state or a list of them, each checked against the program's signature."""
+) -> tuple[list[Saved], Program]:
+    """Every rank's entry in one state or a list of them, checked, and the program with their record of growth."""
     with reading():
         every = [states] if isinstance(states, Mapping) else list(states)
         texts = [text for state in every for key, text in state.items() if key.partition("/")[0] == _KEY]
         if not texts:
             raise ValueError(f'it has no "{_KEY}" entry')
+        contents = list(map(json.loads, texts))
+        eras, *others = map(read_eras, contents)
+        if any(other != eras for other in others):
+            raise StateError("the states come from different runs, which took in new shards at different times")
         signature = program.signature()
-        return [_parse_entry(json.loads(text), signature, program.shared, steps_per_epoch) for text in texts]
+        entries = [_parse_entry(content, signature, program.shared, steps_per_epoch) for content in contents]
+        eras = _take_in_growth(program, contents, entries, eras)
+        for content in contents:
+            require_same(content, signature)
+        return entries, growth.with_eras(program, eras)
+
+
+def _take_in_growth(
+    program: Program, contents: list[dict[str, Any]], entries: list[Saved], eras: growth.Eras
+) -> growth.Eras:
+    stands = [growth.Stand(content, saved.origin, saved.nodes) for content, saved in zip(contents, entries)]
+    stands += [growth.Stand(content, saved.origin, saved.lap) for content, saved in zip(contents, entries) if saved.lap]
+    layouts = {saved.layout for saved in entries if saved.layout}
+    lacks_ranks = any(len(layouts) < layout.world_size for layout in layouts)
+    refusal = "Save loader.gather_states(), called on every rank, and load that list" if lacks_ranks else None
+    return growth.take_in(program, stands, eras, refusal)
 
 
 def _parse_entry(content: dict[str, Any], signature: dict[str, str], shared: bool, steps_per_epoch: bool) -> Saved:
-    if content["version"] != VERSION:
-        raise StateError(f"the state has version {content['version']!r}, which needs a newer shardflow")
     if content["steps_per_epoch"] != steps_per_epoch:
         saved_with = "without" if steps_per_epoch else "with"
         raise StateError(f"the state was saved {saved_with} steps_per_epoch, unlike this loader")
-    require_same(content, signature)
+    if any(content[name] != signature[name] for name in ("order", "stages")):
+        require_same(content, signature)  # other data alone may only have grown
     layout = None
     if not shared or "rank" in content:
         layout = Layout(content["rank"], content["world_size"])

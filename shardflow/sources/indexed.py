@@ -1,6 +1,7 @@
 """Shards with an index as a source: the plan's windows, read by ranges."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from shardflow.graph.node import Node
 from shardflow.graph.source import Opener, SourceSetting
 from shardflow.graph.states import State
 from shardflow.plan import split
+from shardflow.plan.copies import Portions
 from shardflow.plan.order import Shuffling
 from shardflow.plan.split import Ranges
 from shardflow.sources.lane import Lane, spot_of
@@ -24,9 +26,23 @@ from shardflow.sources.sized import SizedNode, SizedSource
 class IndexedSource(ShardSource, SizedSource):
     """Its order is that of `plan.order`."""
 
-    def __init__(self, shards: ShardSet, block_bytes: int, window_bytes: int | None) -> None:
+    def __init__(self, shards: ShardSet, block_bytes: int, window_bytes: int | None, growing: bool = False) -> None:
         super().__init__(shards, block_bytes, window_bytes)
-        self.size = shards.table.total
+        self.size = int(shards.item_counts.sum())
+        self.growing = growing
+
+    def portions(self, shard_count: int | None) -> Portions:
+        return self.shards.portions(shard_count)
+
+    def earlier_shards(self, data: str) -> int | None:
+        found = re.search(r"samples in ([\d,]+) shards", data)
+        count = int(found[1].replace(",", "")) if found else 0
+        return count if 0 < count < len(self.shards.table.shards) and self.shards.identity(count) == data else None
+
+    def size_of(self, shard_count: int) -> int:
+        if not 0 < shard_count <= len(self.shards.table.shards):
+            raise ValueError("it names more shards than there are")
+        return int(self.shards.item_counts[:shard_count].sum())
 
     def describe_order(self, shuffling: Shuffling) -> list[str]:
         return [*super().describe_order(shuffling), *(self.describe_sizes(shuffling) if shuffling.permute else ())]
@@ -47,7 +63,7 @@ class _IndexedOpener:
         shuffling = self._source.divided_shuffling(setting)
         if not self._planner or self._planner.shuffling != shuffling:
             self._drop_early()
-            self._planner = Planner(self._source.shards, shuffling, setting)
+            self._planner = Planner(self._source.shards, self._source.portions, shuffling, setting)
         return _IndexedNode(setting, state, self, self._planner)
 
     def _drop_early(self) -> None:

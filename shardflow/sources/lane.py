@@ -36,21 +36,23 @@ def spot_of(address: int) -> Spot:
     return Spot(epoch, *divmod(rest, 1 << _POSITION_BITS))
 
 
-def size_of_epoch(program: Program, lanes: int) -> int:
-    assert program.source.size is not None
-    return epoch_size(program.source.size, lanes, program.shuffling.head)
+def size_of_epoch(program: Program, epoch: int, lanes: int) -> int:
+    era = program.era_of(epoch)
+    total = era.size if era else program.source.size
+    assert total is not None
+    return epoch_size(total, lanes, program.shuffling.head)
 
 
 def is_address(program: Program, address: Any) -> bool:
     if type(address) is not int or address < 0:
         return False
     spot = spot_of(address)
-    return spot.lanes > 0 and spot.position < size_of_epoch(program, spot.lanes)
+    return spot.lanes > 0 and spot.position < size_of_epoch(program, spot.epoch, spot.lanes)
 
 
 def _whole_epoch(program: Program, epoch: int, lanes: int) -> Ranges:
     start = epoch << EPOCH_SHIFT | lanes << _POSITION_BITS
-    return [(start, start + size_of_epoch(program, lanes))]
+    return [(start, start + size_of_epoch(program, epoch, lanes))]
 
 
 def _own_ranges(program: Program, epoch: int, layout: Layout, state: State | None) -> Ranges:

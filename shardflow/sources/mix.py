@@ -24,7 +24,7 @@ from shardflow.graph.recipe import Recipe
 from shardflow.graph.resharding import Remainder, Resharding
 from shardflow.graph.snapshots import Journal, LazyState, Snapshot
 from shardflow.graph.source import Opener, Source, SourceSetting
-from shardflow.graph.states import State, read_count, read_list, require_same
+from shardflow.graph.states import State, States, read_count, read_list, require_same
 from shardflow.plan import hashing
 from shardflow.plan.order import Shuffling
 from shardflow.plan.split import Layout
@@ -46,6 +46,9 @@ class MixSource(Source):
 
     def describe_order(self, shuffling: Shuffling) -> list[str]:
         return []
+
+    def saved_children(self, state: State) -> dict[str, tuple[dict[str, str], States]]:
+        return {name: (source["signature"], source["nodes"]) for name, source in state["sources"].items()}
 
     def start(self) -> Opener:
         return _MixOpener(self.weights)

@@ -12,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.fetcher import Picked
 from shardflow.execute.resources import LARGEST_PULL, Resources
 from shardflow.graph.memory import Account
 from shardflow.limits import KiB
-from shardflow.plan.order import block_samples
+from shardflow.plan import hashing
 from shardflow.pools.threads import Task
+from shardflow.sources.sized import sample_seeds
 from shardflow.sources.window_buffer import WindowBuffer
 from shardflow.storage import urls
 
@@ -26,11 +28,18 @@ _LEEWAY_BYTES = 256 * KiB
 
 
 class Run(NamedTuple):
-    """Samples of one shard that lie close enough together for one ranged read, and the slots that they go to."""
+    """Samples of one shard that lie close enough together for one read, and the slots that they go to."""
 
     shard: int
-    samples: np.ndarray
+    places: np.ndarray  # ascending; without a view, the samples' numbers in the shard
     slots: np.ndarray
+    step: int  # the samples in a block of the disk cache
+
+    def cut(self, groups: np.ndarray) -> Iterator["Run"]:
+        """Into runs of the places that have the same number in `groups`."""
+        cuts = np.flatnonzero(np.diff(groups)) + 1
+        for places, slots in zip(np.split(self.places, cuts), np.split(self.slots, cuts)):
+            yield Run(self.shard, places, slots, self.step)
 
 
 @dataclass
@@ -40,7 +49,6 @@ class _Read:
     number: int
     run: Run
     size: int  # of the wanted samples
-    step: int  # the samples in a block of the disk cache
     checked: bool  # against the index; until then `size` follows from the shard's mean
 
 
@@ -51,25 +59,20 @@ class Piece:
     goes back to wait with its true size, so that the owner can cut the piece smaller.
     """
 
-    def __init__(
-        self, shards: ShardSet, resources: Resources, runs: list[Run], seeds: np.ndarray, block_bytes: int
-    ) -> None:
+    def __init__(self, shards: ShardSet, resources: Resources, runs: list[Run], seed: int, epoch: int) -> None:
         self._shards = shards
         self._resources = resources
-        self._reader = resources.reader(shards)
-        self._block_bytes = block_bytes
+        self._fetcher = resources.fetcher(shards)
+        self._seed = seed
+        self.epoch = epoch
         self._account = Account(resources.ledger)
         self._lock = threading.Lock()
         self.runs = runs
+        seeds = np.empty(sum(len(run.slots) for run in runs), np.uint64)  # each read fills in its own
         self.buffer = WindowBuffer(seeds, len(runs), self._account)
-        numbers = [run.shard for run in runs]
-        counts = shards.table.counts[numbers]
-        sizes = shards.table.sizes[numbers]
-        steps = block_samples(counts, sizes, block_bytes).tolist()
-        means = (sizes // counts).tolist()
+        means = shards.mean_sizes[[run.shard for run in runs]].tolist()
         self.waiting = deque(
-            _Read(number, run, means[number] * len(run.samples), steps[number], False)
-            for number, run in enumerate(runs)
+            _Read(number, run, means[number] * len(run.places), False) for number, run in enumerate(runs)
         )
         self.size = sum(read.size for read in self.waiting)
         self.misjudged = False  # some read has come back with its true size
@@ -118,28 +121,34 @@ class Piece:
     def _describe(self, shard: int) -> str:
         return f"reading {urls.redact(self._shards.table.shards[shard].url)}"
 
+    def _pick(self, run: Run) -> Picked:
+        return self._fetcher.pick(run.shard, run.places, self._seed, self.epoch)
+
+    def _seeds(self, shard: int, picked: Picked) -> np.ndarray:
+        """By the stored sample, so a view changes no augmentation. Its further copies get others."""
+        seeds = sample_seeds(self._seed, self.epoch, self._shards.table.firsts[shard] + picked.numbers)
+        if picked.copies is None:
+            return seeds
+        return np.where(picked.copies > 0, hashing.keys(seeds, picked.copies), seeds)
+
     def _read(self, read: _Read) -> None:
-        shard, samples, slots = read.run
-        index = self._resources.index(self._shards, shard)
-        first = int(samples[0])
-        stop = int(samples[-1]) + 1
-        start = index.offset(first)
-        end = index.offset(stop)
-        if not read.checked and end - start > _with_leeway(read.size * (stop - first) // len(samples)):
-            self._put_back(read, end - start)
+        run = read.run
+        picked = self._pick(run)
+        request = self._fetcher.request(run.shard, picked.rows, run.step)
+        self._resources.count_indexes(self._fetcher)
+        size = request.size
+        if not read.checked and size > _with_leeway(read.size * request.count // len(run.places)):
+            self._put_back(read, size)
             return
-        # The cache holds whole blocks, but not one that a few huge samples have made many times too large.
-        block_bytes = index.offset(stop + -stop % read.step) - index.offset(first - first % read.step)
-        step = read.step if block_bytes <= 2 * _with_leeway(self._block_bytes) else 1
-        self._account.add(end - start)
+        self._account.add(size)
         with self._lock:
             self._begun += read.size
-        block = self._reader.read(shard, first, stop, step)
-        every = len(samples) == stop - first and bool((samples[1:] != samples[:-1]).all())
-        with self._resources.copying(end - start) if end - start > LARGEST_PULL else contextlib.nullcontext():
-            self.buffer.put(read.number, block, None if every else samples - first, slots)
+        block, picks = request.read()
+        self.buffer.seeds[run.slots] = self._seeds(run.shard, picked)
+        with self._resources.copying(size) if size > LARGEST_PULL else contextlib.nullcontext():
+            self.buffer.put(read.number, block, picks, run.slots)
             del block
-            self._account.add(start - end)
+            self._account.add(-size)
 
     def _put_back(self, read: _Read, size: int) -> None:
         with self._lock:
@@ -153,31 +162,27 @@ class Piece:
     def trust_sizes(self) -> None:
         """Before any read starts, where the runs were cut by their true sizes."""
         for read in self.waiting:
-            read.size = int(self._stored_sizes(read.run).sum())
+            read.size = int(self._sizes(read.run).sum())
             read.checked = True
         self.size = sum(read.size for read in self.waiting)
 
-    def _stored_sizes(self, run: Run) -> np.ndarray:
-        index = self._reader.index(run.shard)
-        return index.offsets(run.samples + 1) - index.offsets(run.samples)
+    def _sizes(self, run: Run) -> np.ndarray:
+        return self._fetcher.sizes(run.shard, self._pick(run).rows)
 
     def slot_sizes(self) -> np.ndarray:
         """The stored bytes of each slot's sample, from the indexes."""
         sizes = np.empty(len(self.buffer), np.int64)
         for run in self.runs:
-            sizes[run.slots] = self._stored_sizes(run)
+            sizes[run.slots] = self._sizes(run)
         return sizes
 
-    def runs_of(self, start: int, stop: int) -> Iterator[Run]:
+    def runs_of(self, start: int, stop: int, block_bytes: int) -> Iterator[Run]:
         """The runs for a piece of just these slots, none of them longer than a block and one sample."""
-        for shard, samples, slots in self.runs:
-            chosen = (slots >= start) & (slots < stop)
+        for whole in self.runs:
+            chosen = (whole.slots >= start) & (whole.slots < stop)
             if chosen.any():
-                samples = samples[chosen]
-                blocks = self._reader.index(shard).offsets(samples) // self._block_bytes
-                cuts = np.flatnonzero(np.diff(blocks)) + 1
-                for some, their_slots in zip(np.split(samples, cuts), np.split(slots[chosen] - start, cuts)):
-                    yield Run(shard, some, their_slots)
+                run = whole._replace(places=whole.places[chosen], slots=whole.slots[chosen] - start)
+                yield from run.cut(self._fetcher.offsets(run.shard, self._pick(run).rows) // block_bytes)
 
     def close(self) -> None:
         for task, _ in self._running:

@@ -1,44 +1,56 @@
 """Which samples of indexed shards stand at which addresses, as pieces to fetch."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from shardflow.catalog.dataset import ShardSet
 from shardflow.graph.source import SourceSetting
 from shardflow.limits import MiB, format_size
-from shardflow.plan.order import Order, Shuffling, Window
+from shardflow.plan.copies import Portions
+from shardflow.plan.order import Order, Shuffling, Window, block_samples
 from shardflow.sources.lane import spot_of
 from shardflow.sources.pieces import Piece, Run
-from shardflow.sources.sized import sample_seeds
 from shardflow.sources.window_buffer import fitting_cuts
 
 _GAP = MiB // 2  # unwanted bytes that are cheaper to read than to ask around
+_REMOTE_STRETCH = 8 * MiB  # of a remote shard, from which one read gathers a view's samples
 _KEPT_ORDERS = 3  # this epoch's, the next one's, and one for items that are made again
 
 
 class Planner:
     """Cuts one source's order into pieces that fit its share of the memory. It lasts from epoch to epoch."""
 
-    def __init__(self, shards: ShardSet, shuffling: Shuffling, setting: SourceSetting) -> None:
+    def __init__(
+        self, shards: ShardSet, portions: Callable[[int | None], Portions], shuffling: Shuffling, setting: SourceSetting
+    ) -> None:
+        """`portions` gives those of the first so many shards, or of all."""
         self.shuffling = shuffling
         self._shards = shards
-        self._table = shards.table
+        self._portions = functools.cache(portions)
         self._program = setting.program
         self._resources = setting.resources
+        self._seed = setting.program.options.seed
         self._orders: dict[tuple[int, int], Order] = {}
+
+    def _portions_in(self, epoch: int) -> Portions:
+        era = self._program.era_of(epoch)
+        return self._portions(era.shards if era else None)
 
     def window(self, address: int) -> Window:
         epoch, lanes, position = spot_of(address)
         if (epoch, lanes) not in self._orders:
             if len(self._orders) == _KEPT_ORDERS:
                 del self._orders[next(iter(self._orders))]
-            seed = self._program.options.seed
+            portions = self._portions_in(epoch)
             self._orders[epoch, lanes] = Order(
-                self._table.counts, self._table.sizes, self.shuffling, seed, epoch, lanes
+                portions.counts, portions.sizes, self.shuffling, self._seed, epoch, lanes
             )
         return self._orders[epoch, lanes].window_at(position)
 
-    def _mean_sizes(self, window: Window) -> np.ndarray:
-        return self._table.sizes[window.shards] // self._table.counts[window.shards]
+    def _mean_sizes(self, epoch: int, window: Window) -> np.ndarray:
+        return self._shards.mean_sizes[self._portions_in(epoch).shards[window.shards]]
 
     def _room(self, largest: int) -> int:
         """For one piece. While a sample is read it is there twice, and then later stages hold it."""
@@ -46,21 +58,27 @@ class Planner:
 
     def piece_at(self, epoch: int, window: Window, positions: np.ndarray) -> Piece:
         """For these positions of one window, in that order."""
-        gaps = [_GAP // max(1, size) for size in self._mean_sizes(window).tolist()]
-        numbers = np.empty(len(positions), np.int64)
-        runs = []
-        for block, samples, slots in window.runs(positions, gaps):
-            shard = int(window.shards[block])
-            numbers[slots] = self._table.firsts[shard] + samples
-            runs.append(Run(shard, samples, slots))
-        seeds = sample_seeds(self._program, epoch, numbers)
-        return Piece(self._shards, self._resources, runs, seeds, self.shuffling.block_bytes)
+        shards, firsts, counts, sizes = (column[window.shards] for column in self._portions_in(epoch))
+        gaps = (_GAP // self._shards.mean_sizes[shards]).tolist()
+        block_steps = block_samples(counts, sizes, self.shuffling.block_bytes)
+        steps = np.minimum(block_steps, self._most_in_a_read(shards))
+        runs: list[Run] = []
+        for block, places, slots in window.runs(positions, gaps):
+            run = Run(int(shards[block]), places + firsts[block], slots, int(steps[block]))
+            runs += run.cut(run.places // run.step) if run.step < block_steps[block] else [run]
+        return Piece(self._shards, self._resources, runs, self._seed, epoch)
+
+    def _most_in_a_read(self, shards: np.ndarray) -> np.ndarray | int:
+        """A sparse view takes a request for each sample or two, and those of one read are made one after another."""
+        if not self._shards.view or self._program.source.local:
+            return 2**62
+        return block_samples(self._shards.item_counts[shards], self._shards.table.sizes[shards], _REMOTE_STRETCH)
 
     def next_piece(self, start: int, stop: int) -> Piece:
         """For the first of these addresses, as far as their window and the memory go."""
         epoch, _, position = spot_of(start)
         window = self.window(start)
-        window_bytes = int(self._mean_sizes(window) @ (window.stops - window.firsts))
+        window_bytes = int(self._mean_sizes(epoch, window) @ (window.stops - window.firsts))
         each = max(1, window_bytes // (window.stop - window.start))
         count = min(stop - start, window.stop - position)
         if count > 1 and count * each > self._room(each):
@@ -80,14 +98,15 @@ class Planner:
             self._warn(int(sizes.sum()), int(sizes.mean()))
         pieces = []
         for start, stop in fitting_cuts(sizes, max(room, self._resources.read_bytes // 4)):
-            runs = list(piece.runs_of(start, stop))
-            seeds = piece.buffer.seeds[start:stop]
-            pieces.append(Piece(self._shards, self._resources, runs, seeds, self.shuffling.block_bytes))
+            runs = list(piece.runs_of(start, stop, self.shuffling.block_bytes))
+            pieces.append(Piece(self._shards, self._resources, runs, self._seed, piece.epoch))
             pieces[-1].trust_sizes()
         return pieces
 
     def _warn(self, window_bytes: int, sample_bytes: int) -> None:
-        if self.shuffling.permute and sample_bytes < _GAP:  # larger samples are read one by one, and just once
+        # Larger samples are read one by one, and just once. So are all local ones of a view or a join.
+        gathers = self._program.source.local and (self._shards.view or self._shards.sides)
+        if self.shuffling.permute and sample_bytes < _GAP and not gathers:
             self._resources.warn_once(
                 "a window of %s does not fit in the loader's memory, so it is read more than once; "
                 "raise memory=, or lower window_size=",

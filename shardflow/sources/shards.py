@@ -21,14 +21,15 @@ class ShardSource(Source):
         """Without `window_bytes` it has the default window, which the sources of a mix divide."""
         self.shards = shards
         self.limits = shards.limits
-        self.classes = shards.table.classes
+        self.classes = shards.classes
         self.shuffling = Shuffling(block_bytes, window_bytes or Shuffling.window_bytes)
-        listed = shards.table.shards
-        self.local = all(urls.scheme(shard.url) == "file" for shard in listed[:: len(listed) - 1 or 1])
+        lists = [each.table.shards for each in (shards, *shards.sides)]
+        ends = [shard for listed in lists for shard in listed[:: len(listed) - 1 or 1]]
+        self.local = all(urls.scheme(shard.url) == "file" for shard in ends)
         self._own_window = window_bytes is not None
 
     def describe_data(self) -> str:
-        return self.shards.table.identity
+        return self.shards.identity()
 
     def describe_sizes(self, shuffling: Shuffling) -> list[str]:
         parts = [f"block_size {shuffling.block_bytes}", f"window_size {shuffling.window_bytes}"]

@@ -83,11 +83,11 @@ class SizedNode(SourceNode):
     def stand_in(self, address: Address, attempt: int) -> Address:
         spot = spot_of(address)
         draw = hashing.key("stand-in", self.program.options.seed, address, attempt)
-        return address - spot.position + draw % size_of_epoch(self.program, spot.lanes)
+        return address - spot.position + draw % size_of_epoch(self.program, spot.epoch, spot.lanes)
 
 
-def sample_seeds(program: Program, epoch: int, numbers: np.ndarray) -> np.ndarray:
-    return hashing.keys(hashing.key("sample", program.options.seed, epoch), numbers)
+def sample_seeds(seed: int, epoch: int, numbers: np.ndarray) -> np.ndarray:
+    return hashing.keys(hashing.key("sample", seed, epoch), numbers)
 
 
 class _Numbering(SizedNode):
@@ -107,7 +107,7 @@ class _Numbering(SizedNode):
         positions = np.arange(position, position + count)
         if shuffling.head is None:
             return hashing.permute(key, total, positions) if shuffling.permute else positions
-        size = size_of_epoch(self.program, lanes)
+        size = size_of_epoch(self.program, epoch, lanes)
         number = split.part_at(position, size, lanes)  # a range never crosses from one lane to the next
         start, stop = split.bounds(size, number, lanes)
         return split.bounds(total, number, lanes)[0] + hashing.permute(key, stop - start, positions - start)
@@ -118,7 +118,7 @@ class _Numbering(SizedNode):
         return Chunk(
             numbers.tolist(),
             addresses,
-            sample_seeds(self.program, spot_of(first).epoch, numbers),
+            sample_seeds(self.program.options.seed, spot_of(first).epoch, numbers),
             [(self._label, str(number), None) for number in numbers.tolist()],
             _NUMBER_BYTES * len(addresses),
         )

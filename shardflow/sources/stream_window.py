@@ -121,7 +121,8 @@ class StreamWindow:
         ends = np.cumsum([len(picks) for picks in self._picks])
         wanted = [(number, each) for number, each in enumerate(np.split(slots, ends[:-1])) if each.max() >= 0]
         self._account.set(0)  # the buffer counts them from here on
-        buffer = WindowBuffer(sample_seeds(self._program, self._epoch, places), len(wanted), self._account)
+        seeds = sample_seeds(self._program.options.seed, self._epoch, places)
+        buffer = WindowBuffer(seeds, len(wanted), self._account)
         for place, (number, their_slots) in enumerate(wanted):
             block = self._block(number)
             chosen = their_slots >= 0

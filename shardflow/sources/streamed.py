@@ -222,7 +222,7 @@ class _StreamedNode(SourceNode):
         """The shard stays open, since a state's items come back a few at a time and a pipe cannot seek."""
         if not self._rereading or not self._rereading.reaches(shard, offset):
             self._stop_rereading()
-            reader = self._resources.reader(self._shards)
+            reader = self._resources.fetcher(self._shards).readers[0]
             self._rereading = Rereading(shard, read_blocks(reader, self._shards, shard, offset, self._block_bytes))
         found = self._rereading.block_at(offset)
         if not found:

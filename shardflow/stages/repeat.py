@@ -28,8 +28,12 @@ class Repeat(Step):
     def signature(self) -> str:
         return f"repeat({self.times or ''})"
 
+    @property
+    def rounds(self) -> int:
+        return self.times or _ENDLESS_ROUNDS
+
     def upstream_epoch(self, epoch: int, round_number: int) -> int:
-        return epoch * (self.times or _ENDLESS_ROUNDS) + round_number
+        return epoch * self.rounds + round_number
 
     def read_round(self, state: State | None) -> int:
         number = read_count(state, "round")
@@ -73,6 +77,7 @@ class _Repeating(Node):
         self._first_epoch = step.upstream_epoch(setting.epoch, 0)
         self._round = step.read_round(None if states is None else states[-1])
         self.upstream = open_upstream(self._first_epoch + self._round, None if states is None else states[:-1])
+        self._periodic_from = max(0, setting.periodic_from - self._first_epoch)  # as a round
         self._lengths: dict[int, int] = {}
         self._later: int | None = None  # the items in the rounds after this one
         self._warned = False
@@ -109,16 +114,18 @@ class _Repeating(Node):
 
     def _length(self, number: int) -> int:
         """The items in a whole round. Rounds differ where the ranks take turns with the odd samples."""
-        number %= self._setting.period
+        if number >= self._periodic_from:
+            number = self._periodic_from + (number - self._periodic_from) % self._setting.period
         if number not in self._lengths:
             self._lengths[number] = int(self._open_upstream(self._first_epoch + number, None).left() or 0)
         return self._lengths[number]
 
     def _length_of_rounds(self, first: int, count: int) -> int:
-        periods, rest = divmod(count, self._setting.period)
-        length = sum(map(self._length, range(first, first + rest)))
+        period = self._setting.period
+        periods = max(0, first + count - max(first, self._periodic_from)) // period
+        length = sum(map(self._length, range(first, first + count - periods * period)))
         if periods:
-            length += periods * sum(map(self._length, range(self._setting.period)))
+            length += periods * sum(map(self._length, range(self._periodic_from, self._periodic_from + period)))
         return length
 
     def left(self) -> Count:
@@ -132,10 +139,13 @@ class _Repeating(Node):
         return items + self._later
 
     def skip(self, count: int) -> None:
+        while self._round + 1 < min(self._periodic_from, self._times) and count > (left := self.upstream.left() or 0):
+            count -= int(left)
+            self._go_to(self._round + 1)
         beyond = count - int(self.upstream.left() or 0)
         number = self._round + 1
         period = self._setting.period
-        if beyond > 0 and number < self._times and (period_length := self._length_of_rounds(0, period)):
+        if beyond > 0 and number < self._times and (period_length := self._length_of_rounds(number, period)):
             periods = (beyond - 1) // period_length
             if self._times < math.inf:
                 periods = min(periods, (int(self._times) - number - 1) // period)

@@ -5,7 +5,7 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shardflow.errors import Denied, NotFound, StorageError
 from shardflow.storage.backend import Backend, Body, File, Transient
@@ -51,6 +51,14 @@ class Local(Backend):
     def open(self, url: str, start: int, end: int | None, version: str | None, stop: threading.Event) -> Body:
         with _translated():
             return _File(url, start)
+
+    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], size: int | None) -> Sequence[bytes] | None:
+        """None unless the file has that size and all is plain, so that the ordinary way to read says what is wrong."""
+        with _translated(), open(url, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size != size:
+                return None
+            parts = [os.pread(file.fileno(), end - start, start) for start, end in ranges]
+        return parts if sum(map(len, parts)) == sum(end - start for start, end in ranges) else None
 
     def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, File]:
         found = {}

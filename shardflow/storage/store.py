@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from shardflow.errors import Cancelled, ShardError, StorageError
@@ -142,6 +142,15 @@ class Storage:
         if len(data) != end - start:
             raise ShardError(f"{urls.redact(url)}: the shard ends at byte {start + len(data):,}, before byte {end:,}")
         return data
+
+    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], size: int | None = None) -> Sequence[bytes]:
+        """A local file is opened once for all."""
+        backend = self.backend(url)
+        if isinstance(backend, Local) and (parts := self.retry(url, lambda: backend.read_ranges(url, ranges, size))):
+            self.counts["requests"] += len(parts)
+            self.counts["bytes_read"] += sum(map(len, parts))
+            return parts
+        return [self.read_range(url, start, end, size) for start, end in ranges]
 
     def read(self, url: str, limits: Limits) -> bytes:
         """A whole manifest or index."""

@@ -55,6 +55,10 @@ def redact(url: str) -> str:
     return _LOGIN.sub("", split_query(url)[0])
 
 
+def same_folder(a: str, b: str) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b) if scheme(a) == "file" else a.rstrip("/") == b.rstrip("/")
+
+
 def split(url: str) -> tuple[str, str]:
     """The folder and the name. The folder keeps the query, which may be a token for all that is in it."""
     path, query = split_query(url)

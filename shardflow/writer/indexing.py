@@ -5,10 +5,10 @@ import os
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from shardflow.archive.index import SUFFIX, build_index, digest
+from shardflow.archive.index import SUFFIX, build_index
 from shardflow.catalog import manifest
 from shardflow.catalog.finder import Finder
-from shardflow.catalog.manifest import Entry, Manifest
+from shardflow.catalog.manifest import Entry, Manifest, content_of, make_entry
 from shardflow.catalog.patterns import Source
 from shardflow.errors import Denied, ShardError, ShardflowError
 from shardflow.limits import Limits
@@ -36,7 +36,7 @@ class _IndexShard:
             self.storage.write(urls.join(home, name + SUFFIX), data)
         except Denied as error:
             raise Denied(f"{error}. For read-only shards, --out keeps the index elsewhere") from None
-        return Entry(name=name, samples=samples, size=size, index=digest(data))
+        return make_entry(name, samples, size, data)
 
 
 def _names(shards: list[str], out: str | None) -> list[tuple[str, str, str]]:
@@ -100,8 +100,10 @@ def _publish_index(storage: Storage, home: str, journals: list[Journal]) -> Mani
         listed = storage.list(home) or {}
         if any(entry["name"] in listed for entry in new):  # the shards are here, and not elsewhere
             before.shards = [entry for entry in before.shards if entry["name"] in listed]
-        if {entry["index"] for entry in new} - {entry["index"] for entry in before.shards}:
+        if set(map(content_of, new)) - set(map(content_of, before.shards)):
             before.jobs = []  # no longer what those writes made
+        unchanged = {(entry["name"], content_of(entry)): entry for entry in before.shards}
+        new = [unchanged.get((entry["name"], content_of(entry)), entry) | entry for entry in new]  # a side set's notes
     return publish(storage, home, before, [Journal("", shards=new)])
 
 

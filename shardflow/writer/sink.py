@@ -6,9 +6,9 @@ import pathlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
-from shardflow.archive.index import SUFFIX, IndexBuilder, digest
+from shardflow.archive.index import SUFFIX, IndexBuilder
 from shardflow.archive.pack import END, Packed
-from shardflow.catalog.manifest import Entry
+from shardflow.catalog.manifest import Entry, make_entry
 from shardflow.limits import MiB, check_int, parse_size
 from shardflow.storage import urls
 from shardflow.storage.store import as_storage_error
@@ -58,7 +58,7 @@ class Sink:
         except OSError:
             with as_storage_error(self._destination.name):
                 raise
-        self._index.add(packed.key, self._size, packed.fields, packed.offsets, packed.sizes, packed.checksum)
+        self._index.add(packed, self._size)
         self._size += len(packed.data)
         self._seen[packed.key], self._last = packed.fields, packed.key
 
@@ -73,7 +73,7 @@ class Sink:
         size = self._size + len(END)
         index, name = self._index.finish(size), self._destination.shard_name(self._number)
         if path:
-            entry = Entry(name=name, samples=len(self._index), size=size, index=digest(index))
+            entry = make_entry(name, len(self._index), size, index)
         self._upload = self._uploader.submit(self._publish, path, self._url(), index, entry, self.skipped, progress)
         self._number += 1
         self._reset()

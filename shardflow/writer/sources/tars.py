@@ -6,12 +6,13 @@ import os
 import sqlite3
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardflow.archive.grouping import RESERVED, refuse_large, refuse_special, split_name
 from shardflow.archive.tar import walk
-from shardflow.catalog.dataset import ShardSet
-from shardflow.catalog.reader import Reader
+from shardflow.catalog.dataset import JoinOption, Location, ShardSet
+from shardflow.catalog.fetcher import Fetcher
 from shardflow.errors import Failure, SampleError, ShardflowError
 from shardflow.limits import Limits
 from shardflow.plan.split import bounds
@@ -29,16 +30,32 @@ def _load(payload: dict[str, Any] | Failure) -> dict[str, Any]:
 
 
 class Tars(Source):
+    """Shards, also through a view and side sets. A view's weights give the copies of epoch 0."""
+
     load = staticmethod(_load)
 
-    def __init__(self, source: Any, context: Context, *, missing: str = "raise") -> None:
-        limits = Limits(**{**vars(context.limits), "scan": 1})  # a scan would refuse what we are here to regroup
+    def __init__(
+        self,
+        source: Any,
+        context: Context,
+        *,
+        missing: str = "raise",
+        view: Location | None = None,
+        join: JoinOption = None,
+    ) -> None:
+        limits = context.limits
+        if view is None and not join:
+            limits = replace(limits, scan=1)  # a scan would refuse what we are here to regroup
         options = context.storage.options
-        self._set = ShardSet(source, missing=missing, storage_options=options, limits=limits, quiet=True)
-        self._reader, table = Reader(self._set), self._set.table
-        if any(_same(urls.split(shard.url)[0], context.dest) for shard in table.shards):
+        self._set = ShardSet(
+            source, view=view, join=join, missing=missing, storage_options=options, limits=limits, quiet=True
+        )
+        self._fetcher = Fetcher(self._set)
+        table = self._set.table
+        if self._set.lies_in(context.dest):
             raise ShardflowError(f"{urls.redact(context.dest)}: the new shards need another folder than the old ones")
-        self.classes, self.count = table.classes, table.total if table.indexed else None
+        self.classes = self._set.classes
+        self.count = int(self._set.item_counts.sum()) if table.indexed else None
 
     def items(self) -> Iterator[Any]:
         return self._of(range(len(self._set.table.shards)))
@@ -54,12 +71,7 @@ class Tars(Source):
 
     def _of(self, numbers: range) -> Iterator[Any]:
         for number in numbers:
-            if not self._set.table.indexed:
-                yield from self._regrouped(number)
-                continue
-            for span in self._reader.spans(number):
-                block = self._reader.read(number, *span)
-                yield from (block.failures.get(i) or block.row(i) for i in range(len(block)))
+            yield from self._fetcher.samples(number) if self._set.table.indexed else self._regrouped(number)
 
     def _regrouped(self, number: int) -> Iterator[Any]:
         """Payloads wait in a temporary file and their names in a temporary database, so memory stays flat."""
@@ -67,7 +79,7 @@ class Tars(Source):
         with tempfile.TemporaryFile() as file, contextlib.closing(sqlite3.connect("")) as database:
             database.execute("CREATE TABLE members (key BLOB, run, field BLOB, at, size)")
             previous, run, at = None, 0, 0
-            with self._reader.open(number) as stream:
+            with self._fetcher.readers[0].open(number) as stream:
                 for member in walk(stream, shard, self._set.limits):
                     if not (parts := split_name(member[0])):
                         yield Skip(f"{shard}: {member[0]}", "a member that readers ignore")
@@ -87,7 +99,9 @@ class Tars(Source):
 
     def describe(self, fingerprint: Fingerprint) -> None:
         table = self._set.table
-        fingerprint.add(table.identity)
+        fingerprint.add(self._set.identity())
+        for side in self._set.sides:
+            fingerprint.add(side.identity())
         for shard in () if table.indexed else table.shards:
             if urls.scheme(shard.url) == "file":
                 fingerprint.add_file(shard.url, shard.size or 0)
@@ -118,7 +132,3 @@ def _samples(shard: str, key: str, members: Iterator[Any], file: int, limits: Li
         sample |= fields
     if sample:
         yield {"__key__": key, "__url__": shard, **sample}
-
-
-def _same(a: str, b: str) -> bool:
-    return os.path.realpath(a) == os.path.realpath(b) if urls.scheme(a) == "file" else a.rstrip("/") == b.rstrip("/")
