@@ -12,7 +12,7 @@ from shardflow.graph.snapshots import Snapshot
 from shardflow.graph.states import States, reading
 from shardflow.passes.end_policy import needs_agreement
 from shardflow.passes.position import Position
-from shardflow.passes.saving import Saved
+from shardflow.passes.saving import Saved, telling_batch_sizes
 from shardflow.plan.split import Layout
 from shardflow.stages.batch import Batch
 
@@ -53,22 +53,23 @@ def in_step(entries: list[Saved], program: Program) -> bool:
         return False
     # Shares get shorter from rank to rank, so those that have ended a step before the others are the last ones.
     first_short = Layout(len(entries) - len(others), len(entries))
-    left = _samples_left(leader, program, first_short)
+    if leader.batch_sizes:
+        return not _left(leader, program, first_short, leader.batch_sizes)
+    left = _left(leader, program, first_short)
     if not left:
         return True
-    # With drop_last, a share that is one sample short of a batch ends early too. The batch size was then left + 1.
-    drops = any(isinstance(step, Batch) and step.drop_last for step in program.steps)
-    shorter = left < _samples_left(leader, program, Layout(0, len(entries)))
-    return (
-        drops
-        and shorter
-        and _samples_left(leader._replace(nodes=None), program, first_short) == (leader.step * (left + 1) + left)
-    )
+    # Version 0.1 saved no batch size. With drop_last, a share that is one short of a batch of left + 1 ends early too.
+    share = _left(leader._replace(nodes=None), program, first_short)
+    shorter = left < _left(leader, program, Layout(0, len(entries)))
+    return bool(telling_batch_sizes(program)) and shorter and 0 < share - left == leader.step * (left + 1)
 
 
-def _samples_left(saved: Saved, program: Program, layout: Layout) -> int | float:
-    """Not batches, whose size may have been another when the state was saved."""
-    steps = [Batch(1, False) if isinstance(step, Batch) else step for step in program.steps]
+def _left(saved: Saved, program: Program, layout: Layout, batch_sizes: list[int] | None = None) -> int | float:
+    """Batches of the sizes with which the state was saved, or without those, samples."""
+    steps = list(program.steps)
+    batches = [(place, step) for place, step in enumerate(steps) if isinstance(step, Batch)]
+    for number, (place, step) in enumerate(batches):
+        steps[place] = replace(step, size=batch_sizes[number]) if batch_sizes else Batch(1, False)
     return chain.open_idle(replace(program, steps=steps), layout, saved.origin, saved.nodes).left() or 0
 
 

@@ -14,6 +14,7 @@ from shardflow.graph.states import States, decode, encode, is_count, read_count,
 from shardflow.passes import growth
 from shardflow.passes.position import Position
 from shardflow.plan.split import Layout
+from shardflow.stages.batch import Batch
 
 VERSION = 1
 GROWN_VERSION = 2  # has "eras", which an older reader must not pass over
@@ -32,6 +33,14 @@ class Saved(NamedTuple):
     nodes: States | None
     lap: States | None
     layout: Layout | None  # None where it stands for all ranks
+    batch_sizes: list[int]  # empty where they do not matter
+
+
+def telling_batch_sizes(program: Program) -> list[int]:
+    """The batch sizes, where only they can tell a rank that has ended early from one that has run ahead."""
+    batches = [step for step in program.steps if isinstance(step, Batch)]
+    matter = program.shared and program.options.uneven == "keep" and any(step.drop_last for step in batches)
+    return [step.size for step in batches] if matter else []
 
 
 def open_at(point: Point, program: Program, layout: Layout) -> Node:
@@ -67,6 +76,8 @@ def dump(position: Position, program: Program, layout: Layout, steps_per_epoch: 
         "follows": position.follows,
         "nodes": encode([snapshot.states() if snapshot else None for snapshot in (nodes, point.lap)]),
     }
+    if batch_sizes := telling_batch_sizes(program):
+        content["batch_sizes"] = batch_sizes
     if program.shared:
         return {_KEY: json.dumps(content)}
     return {f"{_KEY}/rank{layout.rank}": json.dumps(content | layout._asdict())}
@@ -125,4 +136,7 @@ def _parse_entry(content: dict[str, Any], signature: dict[str, str], shared: boo
             raise ValueError("its rank is impossible")
     epoch, step, origin = (read_count(content, name) for name in ("epoch", "step", "origin"))
     nodes, lap = decode(content["nodes"])
-    return Saved(epoch, step, origin, bool(content["follows"]), nodes, lap, layout)
+    batch_sizes = list(content.get("batch_sizes", ()))
+    if not all(is_count(size) and size for size in batch_sizes):
+        raise ValueError("its batch sizes are impossible")
+    return Saved(epoch, step, origin, bool(content["follows"]), nodes, lap, layout, batch_sizes)

@@ -80,6 +80,36 @@ def test_whether_a_rank_had_finished_in_step_does_not_depend_on_the_new_batch_si
         resume(in_batches_of(3), save(in_batches_of(1), (5, 7))[1], 1)
 
 
+def _dropping_last(size, count):
+    def make(rank, world_size):
+        return sf.from_dataset(range(count), rank=rank, world_size=world_size, uneven="keep").batch(size, True)
+
+    return make
+
+
+def _without_batch_sizes(states):
+    """As the first release saved them."""
+    contents = [json.loads(state["shardflow"]) for state in states]
+    return [{"shardflow": json.dumps({k: v for k, v in each.items() if k != "batch_sizes"})} for each in contents]
+
+
+@pytest.mark.parametrize("age", [list, _without_batch_sizes])
+def test_ranks_that_ran_ahead_to_the_end_are_not_taken_for_those_with_short_shares(age):
+    _, states = save(_dropping_last(3, 23), (1, 0, 0, 0, 1))
+    with pytest.raises(sf.ShardflowError, match="different steps"):
+        resume(_dropping_last(2, 23), age(states), 1)
+    seen, states = save(_dropping_last(2, 14), (1, 1, 1, 1))
+    assert sorted(seen + flat([list(each) for each in resume(_dropping_last(1, 14), age(states), 3)])) == [*range(14)]
+
+
+def test_a_short_share_may_end_early_after_the_batch_size_has_changed():
+    seen, states = save(_dropping_last(1, 18), (1, 1, 1, 1))
+    loaders = resume(_dropping_last(2, 18), states, 4)
+    batches, states = zip(*(advance(loader, 1) for loader in loaders))
+    seen += flat(batches)
+    assert sorted(seen + flat([list(each) for each in resume(_dropping_last(1, 18), states, 3)])) == [*range(18)]
+
+
 def test_ranks_in_step_resume_in_one_epoch_although_one_had_finished(folder):
     def job(rank):
         loader = sf.Loader(ids(folder, uneven="keep").batch(10), workers=0)
