@@ -8,7 +8,10 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     import shardflow.compat as compat
     import shardflow.image as image
+    from shardflow.annotating.annotate import annotate
     from shardflow.constructors import from_dataset, mix, shards
+    from shardflow.derived.attach import attach
+    from shardflow.derived.select import select
     from shardflow.errors import ShardflowError
     from shardflow.limits import Limits
     from shardflow.loader import Loader
@@ -25,11 +28,14 @@ __all__ = [
     "Samples",
     "ShardWriter",
     "ShardflowError",
+    "annotate",
+    "attach",
     "compat",
     "from_dataset",
     "image",
     "mix",
     "pad_collate",
+    "select",
     "shards",
     "write",
 ]
@@ -42,9 +48,12 @@ _HOMES = {
     "Samples": "samples",
     "ShardWriter": "writer.shard_writer",
     "ShardflowError": "errors",
+    "annotate": "annotating.annotate",
+    "attach": "derived.attach",
     "from_dataset": "constructors",
     "mix": "constructors",
     "pad_collate": "stages.collate",
+    "select": "derived.select",
     "shards": "constructors",
     "write": "writer.convert",
 }

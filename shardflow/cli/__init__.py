@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from shardflow import __version__
-from shardflow.cli import looking, writing
+from shardflow.cli import deriving, looking, writing
 from shardflow.errors import ShardflowError, printable
 
 app = typer.Typer(
@@ -17,7 +17,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (writing.write, writing.index, writing.merge, looking.info, looking.verify, looking.show, looking.bench):
+for command in (
+    *(writing.write, writing.index, writing.merge),
+    *(deriving.select, deriving.attach),
+    *(looking.info, looking.verify, looking.show, looking.bench),
+):
     app.command()(command)
 
 
@@ -25,7 +29,7 @@ for command in (writing.write, writing.index, writing.merge, looking.info, looki
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
-    """Write, index and inspect WebDataset TAR shards, on local disk or object storage.
+    """Write, index, select from and inspect WebDataset TAR shards, on local disk or object storage.
 
     \b
     Examples:

@@ -16,7 +16,7 @@ Part = Annotated[str | None, Option("--part", metavar="I/N", help="Do part I of 
 Scheduler = Annotated[str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")]
 
 
-def _part(text: str | None) -> tuple[int, int] | None:
+def parse_part(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     if not (match := re.fullmatch(r"(\d+)/(\d+)", text.strip())):
@@ -120,7 +120,7 @@ def write(
             max_side=max_side,
             quality=quality,
             errors=errors,
-            part=_part(part),
+            part=parse_part(part),
             append=append,
             overwrite=overwrite,
             storage_options=common.storage_options(endpoint, profile, anonymous),
@@ -158,7 +158,7 @@ def index(
     storage = Storage(common.storage_options(endpoint, profile, anonymous))
     with _pool(workers, scheduler) as pool:
         entries = indexing.index(
-            sources, storage, common.limits(limit), out=out, skip_missing=skip_missing, part=_part(part), **pool
+            sources, storage, common.limits(limit), out=out, skip_missing=skip_missing, part=parse_part(part), **pool
         )
     rest = "; when all parts are done, run `shardflow merge`" if part else ""
     _report("indexed", sum(e["samples"] for e in entries), len(entries), sum(e["size"] for e in entries), rest)

@@ -24,6 +24,18 @@ def refuse(failure: Failure) -> SampleError:
     return SampleError(f'{failure}. Pass errors="replace" or "skip" to train on; {_VERIFY}')
 
 
+def check_total(failures: Sequence[Failure], counts: Counter[str], most: int | float) -> None:
+    """`max_errors` for a job that is made of several runs."""
+    bad = counts["bad_samples"]
+    read = counts["samples_read"]
+    if bad > (most * max(read, _GRACE) if isinstance(most, float) else most):
+        raise _too_many(f"{bad:,} of {read:,} samples", most, failures[-1])
+
+
+def _too_many(count: str, most: int | float, last: Failure) -> SampleError:
+    return SampleError(f"{count} are bad, which is over max_errors={most}; {_VERIFY}. The last: {last}")
+
+
 class FailureBudget:
     """Holds each source to its own `max_errors`, as failures happen ahead of the loop.
 
@@ -63,7 +75,7 @@ class FailureBudget:
             over = by_epoch[epoch] > most
             count = f"{by_epoch[epoch]:,} samples in one epoch{where}"
         if over:
-            raise SampleError(f"{count} are bad, which is over max_errors={most}; {_VERIFY}. The last: {failure}")
+            raise _too_many(count, most, failure)
         if len(by_epoch) > _COUNTED_EPOCHS:
             del by_epoch[min(by_epoch)]
 

@@ -54,7 +54,7 @@ def check_part(part: Part | None) -> Part | None:
     return part
 
 
-def _read_journal(storage: Storage, url: str) -> Journal:
+def read_journal(storage: Storage, url: str) -> Journal:
     try:
         content = orjson.loads(storage.read(url, DEFAULT_LIMITS))
         if content.pop("version") != 1:
@@ -119,7 +119,7 @@ class Destination:
         )
         for name in journals[:1]:  # all parts of a job agree, so one speaks for them
             try:
-                found = _read_journal(self.storage, urls.join(self.url, name))
+                found = read_journal(self.storage, urls.join(self.url, name))
             except ShardflowError:
                 if self._overwrite:
                     break
@@ -156,7 +156,7 @@ class Destination:
         if self._overwrite:
             return
         now = existing_manifest(self.storage, self.url) if manifest.NAME in self._listed else None
-        finished = journal in self._listed and _read_journal(self.storage, urls.join(self.url, journal)).done
+        finished = journal in self._listed and read_journal(self.storage, urls.join(self.url, journal)).done
         if now != self.before or (finished and self.journal.part):
             self.claim.release()
             raise self.claim.lost()
@@ -196,7 +196,7 @@ class Destination:
     def _forget_journal(self, job: str) -> None:
         if (name := self.journal.name(manifest.UNFINISHED)) in self._listed:
             url = urls.join(self.url, name)
-            if _read_journal(self.storage, url).job == job:
+            if read_journal(self.storage, url).job == job:
                 self.claim.remove()
                 self.storage.delete(url)
 
@@ -243,7 +243,7 @@ def finished_parts(storage: Storage, folder: str, before: Manifest | None) -> tu
         name for name in storage.list(folder, "shardflow.") or {} if re.fullmatch(r"shardflow\.\w+-\d+-of-\d+", name)
     ]
     journals = sorted(
-        (_read_journal(storage, urls.join(folder, name)) for name in names), key=lambda j: j.part or (0, 0)
+        (read_journal(storage, urls.join(folder, name)) for name in names), key=lambda j: j.part or (0, 0)
     )
     if before and journals and all(journal.record() in before.jobs for journal in journals):
         return [], names  # merged already, by a run that was killed while it removed them

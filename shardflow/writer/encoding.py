@@ -35,7 +35,7 @@ def _check_key(key: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _stored_name(field: Any) -> str:
+def stored_name(field: Any) -> str:
     if not isinstance(field, str) or not field or "/" in field or "\0" in field or field.startswith("."):
         raise SampleError(f'{field!r} cannot name a field; use an extension such as "jpg" or "left.png"')
     return field.lower()
@@ -48,7 +48,7 @@ def pack_sample(sample: Mapping[str, Any]) -> Packed:
     for field, value in sample.items():
         if field in _NOT_STORED:
             continue
-        name = _stored_name(field)
+        name = stored_name(field)
         if name in fields:
             raise SampleError(f'sample "{key}": two fields are both "{name}" in lower case')
         try:

@@ -27,7 +27,7 @@ _IMMUTABLE = (
     *(datetime.date, datetime.time, datetime.timedelta),
 )
 _GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
-_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
 def add_function(fingerprint: Fingerprint, function: Any, with_values: bool) -> None:
@@ -43,9 +43,9 @@ def add_function(fingerprint: Fingerprint, function: Any, with_values: bool) -> 
             fingerprint.add_detail(value)
         elif isinstance(value, tuple):  # such as a name and a function
             unseen += (item for item in value if not _is_immutable(item))
-        elif isinstance(value, _FUNCTIONS) and not any(value is other for other in met):
+        elif isinstance(value, FUNCTIONS) and not any(value is other for other in met):
             met.append(value)
-            unseen += _parts(value)
+            unseen += parts_of(value)
 
 
 def _add_outline(fingerprint: Fingerprint, function: Any) -> list[Any]:
@@ -63,12 +63,12 @@ def _add_outline(fingerprint: Fingerprint, function: Any) -> list[Any]:
     elif function is not None:
         fingerprint.add(getattr(function, "__qualname__", type(function).__qualname__))
         bound = list(getattr(function, "__dict__", {}).items())
-        rest = _parts(function)
+        rest = parts_of(function)
     fingerprint.add(list(filter(_is_constant, bound)))
     return rest + [value for value in bound if not _is_constant(value)]
 
 
-def _parts(function: Any) -> list[Any]:
+def parts_of(function: Any) -> list[Any]:
     """The code that a callable runs and the values bound to it, without those that it assigns, such as counters."""
     if isinstance(function, functools.partial):
         return [function.func, *function.args, *function.keywords.items()]

@@ -16,6 +16,7 @@ from shardflow.pools.threads import Report
 from shardflow.progress import progress
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
+from shardflow.writer import side_set
 from shardflow.writer.destination import INDEXED, Journal, Part, check_part, existing_manifest, finished_parts, publish
 from shardflow.writer.fingerprint import Fingerprint
 from shardflow.writer.parallel import in_order
@@ -110,6 +111,8 @@ def _publish_index(storage: Storage, home: str, journals: list[Journal]) -> Mani
 def merge(folder: str, storage: Storage) -> Manifest:
     """Write the manifest of a `write` or `index` job whose parts have all finished. Safe to run again."""
     folder = urls.normalize(folder)
+    if finished := side_set.merge(storage, folder):
+        return finished
     before = existing_manifest(storage, folder)
     journals, names = finished_parts(storage, folder, before)
     if not journals:

@@ -28,7 +28,7 @@ FORMATS: dict[str, Any] = {
 _EXTENSIONS = {"ndjson": "jsonl", "pq": "parquet", "h5": "hdf5", "hdf": "hdf5", "mdb": "lmdb", "tab": "tsv"}
 
 
-def _by_name(name: str) -> str | None:
+def format_by_name(name: str) -> str | None:
     if patterns.is_tar_name(name) or name == manifest.NAME:
         return "tar"
     extension = name.lower().removesuffix(".gz").removesuffix(".bz2").removesuffix(".xz").rpartition(".")[2]
@@ -40,7 +40,7 @@ def _recognize(source: Any, context: Context) -> str:
     local = urls.scheme(url) == "file"
     if local and os.path.isdir(url):
         names = [name for name in os.listdir(url) if not name.startswith((".", "_"))]
-        kinds = set(map(_by_name, names))
+        kinds = set(map(format_by_name, names))
         return (
             "lmdb"
             if "data.mdb" in names
@@ -52,7 +52,7 @@ def _recognize(source: Any, context: Context) -> str:
         )
     if urls.scheme(url) == "pipe":
         return "tar"
-    if kind := _by_name(urls.split(url)[1]):
+    if kind := format_by_name(urls.split(url)[1]):
         return kind
     if not local:
         return "tar"
@@ -64,22 +64,27 @@ def _recognize(source: Any, context: Context) -> str:
 def _is_path(source: Any, fn: bool) -> bool:
     """A list of strings is items for `fn`, if there is one, unless they all name shards."""
     if isinstance(source, (list, tuple)) and source and all(isinstance(item, (str, os.PathLike)) for item in source):
-        return not fn or all(_by_name(urls.split(os.fspath(item))[1]) == "tar" for item in source)
+        return not fn or all(format_by_name(urls.split(os.fspath(item))[1]) == "tar" for item in source)
     return isinstance(source, (str, os.PathLike))
 
 
 def open_source(source: Any, format: str | None, fn: bool, context: Context, options: dict[str, Any]) -> Source:
+    kind: Any
     if format or _is_path(source, fn):
         format = one_of(format or _recognize(source, context), "format", FORMATS)
         kind = FORMATS[format]
     else:
         format, kind = "Python", Dataset if is_map_style(source) else Stream
+    check_options(kind, format, options)
+    return kind(source, context, **options)
+
+
+def check_options(kind: type, format: str, options: dict[str, Any]) -> None:
     known = {
         name
         for base in kind.__mro__
         if "__init__" in vars(base)
-        for name in inspect.signature(base.__init__).parameters
+        for name in inspect.signature(vars(base)["__init__"]).parameters
     }
     if unknown := sorted(options.keys() - (known - {"self", "source", "context", "options", "args", "kwargs"})):
         raise ValueError(f"the option {unknown[0]!r} does not apply to a {format} source")
-    return kind(source, context, **options)

@@ -103,6 +103,13 @@ class RowToSample:
             sample[field] = self._field(row, field, columns)
         return sample
 
+    def encoded(self, row: Row, field: str) -> bytes:
+        value = self._field(row, field, self.fields[field])
+        try:
+            return encode(field, value)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise SampleError(f'{row.file}: {row.place}, field "{field}": {error}') from None
+
     def _cell(self, row: Row, column: str, convert: Any) -> Any:
         try:
             if column not in row.cells:

@@ -6,7 +6,7 @@ import csv
 import itertools
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import fsspec
@@ -18,16 +18,37 @@ from shardflow.fields import base
 from shardflow.fields.decode import load_json
 from shardflow.limits import one_of
 from shardflow.storage import urls
-from shardflow.storage.store import as_storage_error
+from shardflow.storage.store import Storage, as_storage_error
 from shardflow.writer.fingerprint import Fingerprint
 from shardflow.writer.sources.base import Context, Source
 from shardflow.writer.sources.columns import Columns, Row, RowToSample, label_text, resolve, whole_number
 
 _MOST_CLASSES = 1_000_000
+_BATCH_ROWS = 1024
 _ROWS_FOR_NAMES = 1000  # rows of JSON Lines need not all have the same columns
 
 
+@contextlib.contextmanager
+def open_file(storage: Storage, url: str, mode: str = "rb", **text: str) -> Iterator[Any]:
+    name = urls.redact(url)
+    storage.info(url)  # for its plain words about a file that is missing or denied
+    options = storage.options_for(url)
+    fs, path = (fsspec.filesystem("file"), url) if urls.scheme(url) == "file" else fsspec.url_to_fs(url, **options)
+    try:
+        with as_storage_error(name), fsspec.core.OpenFile(fs, path, mode, compression="infer", **text) as file:
+            yield file
+    except EOFError:
+        raise ShardflowError(f"{name}: the compressed data is cut short") from None
+    except UnicodeError:
+        raise ShardflowError(
+            f"{name}: this is not {text['encoding'].removesuffix('-sig')} text; save it as UTF-8, "
+            "or name a table's encoding, such as --encoding cp1252 or --encoding utf-16"
+        ) from None
+
+
 class Table(Source):
+    """The rows of one or more files of one kind."""
+
     heavy = True
     text_cells = False
 
@@ -43,10 +64,12 @@ class Table(Source):
         dtype: str | None = None,
     ) -> None:
         self._context = context
-        self._urls = [url for pattern in patterns.expand(source, context.limits) for url in self._files(pattern)]
+        self.urls = [url for pattern in patterns.expand(source, context.limits) for url in self._files(pattern)]
         rows = itertools.islice(self.items(), _ROWS_FOR_NAMES)
         names = list(dict.fromkeys(name for row in rows if isinstance(row, Row) for name in row.cells))
-        table = urls.redact(self._urls[0])
+        table = urls.redact(self.urls[0])
+        self.names = names
+        self.name = table + (f" and {len(self.urls) - 1:,} more" if len(self.urls) > 1 else "")
         if not names:
             raise next(self.items(), ShardflowError(f"{table}: the table has no rows"))
 
@@ -100,37 +123,32 @@ class Table(Source):
             other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0"), name)
             if other != name:
                 raise ShardflowError(
-                    f'{urls.redact(self._urls[0])}: column "{column}" has both {other!r} and {name!r}; '
+                    f'{urls.redact(self.urls[0])}: column "{column}" has both {other!r} and {name!r}; '
                     "mend the one that is mistyped, or pass --labels names if they are two classes"
                 )
         return sorted(names) or None
-
-    @contextlib.contextmanager
-    def _open(self, url: str, mode: str = "rb", **text: str) -> Iterator[Any]:
-        storage, name = self._context.storage, urls.redact(url)
-        storage.info(url)  # for its plain words about a file that is missing or denied
-        options = storage.options_for(url)
-        fs, path = (fsspec.filesystem("file"), url) if urls.scheme(url) == "file" else fsspec.url_to_fs(url, **options)
-        try:
-            with as_storage_error(name), fsspec.core.OpenFile(fs, path, mode, compression="infer", **text) as file:
-                yield file
-        except EOFError:
-            raise ShardflowError(f"{name}: the compressed data is cut short") from None
-        except UnicodeError:
-            raise ShardflowError(
-                f"{name}: this is not {text['encoding'].removesuffix('-sig')} text; save it as UTF-8, "
-                "or name its encoding, such as --encoding cp1252 or --encoding utf-16"
-            ) from None
 
     def _rows(self, url: str, name: str) -> Iterator[Row | SampleError]:
         raise NotImplementedError
 
     def items(self) -> Iterator[Any]:
-        for url in self._urls:
+        for url in self.urls:
             yield from self._rows(url, urls.redact(url))
 
+    def sound_rows(self) -> Iterator[Row]:
+        for row in self.items():
+            if isinstance(row, SampleError):
+                raise row
+            yield row
+
+    def batches(self, names: list[str]) -> Iterator[list[list[Any]]]:
+        """These columns, for some rows at a time. A cell that a row lacks is None."""
+        rows = self.sound_rows()
+        while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+            yield [[row.cells.get(name) for row in batch] for name in names]
+
     def describe(self, fingerprint: Fingerprint) -> None:
-        for url in self._urls:
+        for url in self.urls:
             if urls.scheme(url) == "file":
                 with as_storage_error(url):
                     fingerprint.add_file(url, os.path.getsize(url))
@@ -184,7 +202,7 @@ class Csv(Table):
 
     def _records(self, url: str, name: str) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not blank, with the line on which it starts."""
-        with self._open(url, "rt", encoding=self._encoding, newline="") as file:
+        with open_file(self._context.storage, url, "rt", encoding=self._encoding, newline="") as file:
             head, line = list(itertools.islice(file, 50)), 0
             if "\0" in "".join(head[:1]):
                 raise UnicodeError
@@ -239,7 +257,7 @@ class JsonLines(Table):
         super().__init__(source, context, **options)
 
     def _rows(self, url: str, name: str) -> Iterator[Row | SampleError]:
-        with self._open(url, "rt", encoding=self._encoding) as file:
+        with open_file(self._context.storage, url, "rt", encoding=self._encoding) as file:
             for number, line in enumerate(file, 1):
                 if not line.strip():
                     continue
@@ -256,12 +274,28 @@ class JsonLines(Table):
 
 
 class Parquet(Table):
-    def _rows(self, url: str, name: str) -> Iterator[Row | SampleError]:
+    """It can leave unwanted columns unread."""
+
+    @contextlib.contextmanager
+    def open_parquet(self, url: str, needed: Sequence[str] = ()) -> Iterator[Any]:
         parquet = base.extra("pyarrow.parquet", "parquet", "reading Parquet")
-        with self._open(url) as file:
+        name = urls.redact(url)
+        with open_file(self._context.storage, url) as file:
             try:
-                batches = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
-                for number, cells in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                    yield Row(name, f"row {number}", cells)
-            except ValueError as error:
+                opened = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                if absent := [column for column in needed if column not in opened.schema_arrow.names]:
+                    raise ShardflowError(f"{name}: there is no column {absent[0]!r}, unlike in the files before it")
+                yield opened
+            except (ValueError, NotImplementedError) as error:
                 raise ShardflowError(f"{name}: cannot be read as Parquet ({error})") from None
+
+    def _rows(self, url: str, name: str) -> Iterator[Row | SampleError]:
+        with self.open_parquet(url) as file:
+            for number, cells in enumerate((row for batch in file.iter_batches(256) for row in batch.to_pylist()), 1):
+                yield Row(name, f"row {number}", cells)
+
+    def batches(self, names: list[str]) -> Iterator[list[list[Any]]]:
+        for url in self.urls:
+            with self.open_parquet(url, names) as file:
+                for batch in file.iter_batches(_BATCH_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
+                    yield [batch[name].to_pylist() for name in names]

@@ -50,6 +50,7 @@ class Tars(Source):
         self._set = ShardSet(
             source, view=view, join=join, missing=missing, storage_options=options, limits=limits, quiet=True
         )
+        self.name = self._set.name
         self._fetcher = Fetcher(self._set)
         table = self._set.table
         if self._set.lies_in(context.dest):

@@ -1,0 +1,1 @@
+"""Making a side set of a model's outputs."""

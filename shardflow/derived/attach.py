@@ -1,0 +1,216 @@
+"""Making a side set from tables or other shards, matched by key."""
+
+import contextlib
+import logging
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardflow.catalog import patterns
+from shardflow.catalog.dataset import IndexOption, Location, ShardSet
+from shardflow.catalog.manifest import Entry, Manifest
+from shardflow.catalog.reader import Reader
+from shardflow.derived.database import Database, Stored
+from shardflow.derived.matching import Matcher, Matches
+from shardflow.derived.side_values import Convert, Fields, Values, open_values
+from shardflow.errors import ShardflowError
+from shardflow.limits import DEFAULT_LIMITS, Limits, check_int, one_of, parse_size
+from shardflow.pools.threads import Report
+from shardflow.progress import progress
+from shardflow.storage import urls
+from shardflow.writer.destination import Part, check_part
+from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.parallel import in_order
+from shardflow.writer.side_set import Job, SideSet, SideShard
+from shardflow.writer.sources.base import Context
+
+log = logging.getLogger("shardflow")
+
+_KEEP = 'With missing="keep" (--missing keep) such a sample goes without'
+_WORTH_PROCESSES = 200_000  # samples
+
+
+class Attached(NamedTuple):
+    """A side set: all of it once it is `finished`, and otherwise the shards that this call wrote."""
+
+    samples: int  # that have a value
+    missing: int  # that have none
+    shards: int
+    bytes: int
+    finished: bool  # False while other parts or ranks have shards left to write
+    already_done: bool  # this call had nothing to write
+    matches: Matches | None = None  # of `attach`, unless it had nothing to write
+
+    @staticmethod
+    def of(manifest: Manifest | None, written: Sequence[Entry], matches: Matches | None = None) -> "Attached":
+        entries = manifest.shards if manifest else written
+        missing = sum(entry.get("missing", 0) for entry in entries)
+        samples = sum(entry["samples"] for entry in entries) - missing
+        size = sum(entry["size"] for entry in entries)
+        return Attached(samples, missing, len(entries), size, bool(manifest), not written, matches)
+
+
+def attach(
+    source: patterns.Source,
+    dest: Location,
+    side: patterns.Source,
+    *,
+    on: str | int = "key",
+    fields: Fields = None,
+    missing: str = "raise",
+    view: Location | None = None,
+    digits: int | None = None,
+    part: Part | None = None,
+    workers: int = 0,
+    append: bool = False,
+    overwrite: bool = False,
+    memory: int | str = "1GiB",
+    index: IndexOption = "auto",
+    skip_missing: bool = False,
+    storage_options: dict[str, Any] | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+    format: str | None = None,
+    **options: Any,
+) -> Attached:
+    """Write a side set to the folder `dest`: new fields for the samples of `source`, for `sf.shards(join=dest)`.
+
+    side: tables or shards, in any order. After a kill, the same call goes on from the finished shards.
+    on: a table's column of keys. `digits` pads shorter ones with zeros, so that 17 matches "000000017".
+    fields: from each new field to its column, or to its field in the shards. By default all, under their own names.
+    missing: "keep" leaves a sample without the fields that `side` does not have for it.
+    view: only this view's samples get values.
+    part: (i, n) writes every n-th shard. The last part to end writes the manifest.
+    append: keep what other input made for the source's old shards, and write only for its new ones.
+    memory: for matching the keys; beyond that it uses TMPDIR, where the values wait too.
+    format, options: for `side`, as in `sf.write`.
+    """
+    keeps = one_of(missing, "missing", ("raise", "keep")) == "keep"
+    check_replacing(append, overwrite, shared=bool(check_part(part)))
+    shards = ShardSet(
+        source,
+        index=index,
+        view=view,
+        missing="skip" if skip_missing else "raise",
+        storage_options=storage_options,
+        limits=limits,
+        quiet=True,
+    )
+    shards.require_index("a side set")
+    context = Context(shards.storage, limits, urls.normalize(dest))
+    method = Fingerprint()
+    method.add(digits and check_int(digits, "digits"))
+    values = open_values(side, on, fields, format, context, options, method)
+    jobs = jobs_for(shards, method.hexdigest(), "")
+    side_set = SideSet(shards, shards.storage, context.dest, values.classes)
+
+    everything = range(len(jobs))
+    own = everything[part[0] :: part[1]] if part else everything
+    waiting, kept = (list(own), []) if overwrite else side_set.survey(own, jobs, append)
+    if not waiting:
+        return Attached.of(side_set.finish(), [])
+    with Database(parse_size(memory, "memory")) as database:
+        listing, path = values.spool(database)
+        matcher = Matcher(database, shards, sorted(set(everything) - set(kept)), digits)
+        places, matches = _place(database, matcher, listing, values, keeps)
+        database.disconnect()
+        if overwrite:
+            side_set.clear()
+        side_set.begin()
+        writer = _WriteShard(shards, context.dest, path, values.convert, values.name, keeps)
+        written = _write(writer, places, waiting, jobs, workers)
+    return Attached.of(side_set.finish(), written, matches)
+
+
+def check_replacing(append: bool, overwrite: bool, shared: bool) -> None:
+    if append and overwrite:
+        raise ValueError("append and overwrite exclude each other")
+    if overwrite and shared:
+        raise ValueError("parts cannot overwrite, since they would delete each other's shards; empty the folder first")
+
+
+def jobs_for(shards: ShardSet, method: str, values: str) -> list[Job]:
+    """One for each shard. None depends on the other shards, so that a side set can grow with its source."""
+    columns = [side.table.contents for side in shards.sides]
+    if shards.view:
+        columns.append(shards.view.hashes)
+    inputs = ["".join(column[number][:12] for column in columns) for number in range(len(shards.table.shards))]
+    return [Job(method[:16], values[:16], each) for each in inputs]
+
+
+def _place(
+    database: Database, matcher: Matcher, listing: Stored, values: Values, keeps: bool
+) -> tuple[Stored, Matches]:
+    """For each matched sample in order, its `position` and where its value is."""
+    pairs, matches, first_missing = matcher.match(listing, values.name)
+    if matches.missing:
+        what = f"{matches.missing:,} of {matches.matched + matches.missing:,} samples, such as {first_missing!r}"
+        if not keeps or not matches.matched:
+            raise ShardflowError(f"{values.name}: it has nothing for {what}" + (f". {_KEEP}" if not keeps else ""))
+        log.warning("%s: it has nothing for %s", values.name, what)
+    places = database.store(
+        f'SELECT position, "offset", length FROM {pairs} pairs JOIN {listing} listing '
+        "ON pairs.row = listing.file_row_number WHERE position IS NOT NULL ORDER BY position"
+    )
+    return places, matches
+
+
+class _Task(NamedTuple):
+    """One shard to write, and where in the file of values those of its samples are."""
+
+    shard: int
+    job: Job
+    numbers: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+
+
+@dataclass
+class _WriteShard:
+    """Writes one side shard at each call, in any process."""
+
+    shards: ShardSet
+    folder: str
+    path: str
+    convert: Convert
+    name: str
+    keeps: bool
+
+    def __call__(self, task: _Task, report: Report) -> Entry:
+        with open(self.path, "rb", buffering=0) as file:
+            shard = SideShard(self.shards.storage, self.folder, task.shard, self._samples(task, file.fileno()))
+        return shard.publish(self.shards.table.shards[task.shard].content, task.job)
+
+    def _samples(self, task: _Task, file: int) -> Iterator[tuple[str, dict[str, bytes]]]:
+        index = Reader(self.shards).index(task.shard)
+        places = np.zeros((2, len(index)), np.int64)
+        places[:, task.numbers] = task.offsets, task.lengths
+        for key, offset, length in zip(index.keys(0, len(index)), *places.tolist()):
+            if not length:
+                yield key, {}
+                continue
+            fields, lacking = self.convert(key, pickle.loads(os.pread(file, length, offset)))
+            if lacking and not self.keeps:
+                raise ShardflowError(f'{self.name}: it has no value of "{lacking}" for the sample {key!r}. {_KEEP}')
+            yield key, fields
+
+
+def _write(writer: _WriteShard, places: Stored, waiting: list[int], jobs: list[Job], workers: int) -> list[Entry]:
+    table = writer.shards.table
+    chosen = set(waiting)
+    tasks = (
+        _Task(shard, jobs[shard], columns["number"], columns["offset"], columns["length"])
+        for shard, columns in enumerate(places.by_shard(table.firsts))
+        if shard in chosen
+    )
+    heavy = table.counts[waiting].sum() > _WORTH_PROCESSES
+    written = []
+    results = in_order(writer, tasks, min(workers, len(waiting)), heavy, None)
+    with contextlib.closing(results), progress("Writing", len(waiting)) as advance:
+        for entry in results:
+            written.append(entry)
+            advance(1)
+    return written

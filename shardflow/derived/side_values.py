@@ -1,0 +1,174 @@
+"""The values that `attach` is given, from tables or from other shards. They wait in a local file for their turn."""
+
+import itertools
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardflow.archive.grouping import RESERVED, find_field
+from shardflow.catalog import patterns
+from shardflow.catalog.sides import MISSING
+from shardflow.derived import tables
+from shardflow.derived.database import Database, Stored, arrow
+from shardflow.derived.matching import readable_keys
+from shardflow.errors import Failure, SampleError, ShardflowError
+from shardflow.fields import base
+from shardflow.progress import progress
+from shardflow.storage import urls
+from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.side_set import field_name
+from shardflow.writer.sources import check_options, format_by_name
+from shardflow.writer.sources.base import Context, Skip
+from shardflow.writer.sources.columns import Row, RowToSample
+from shardflow.writer.sources.tables import Table
+from shardflow.writer.sources.tars import Tars
+
+Fields = Mapping[str, Any] | Iterable[str] | str | None
+# From a key and its stored value to the fields that it has, and the name of one that it lacks, if any.
+Convert = Callable[[str, Any], tuple[dict[str, bytes], str | None]]
+
+
+class Values(NamedTuple):
+    """One side's input."""
+
+    name: str
+    batches: Callable[[], Iterator[tuple[list[Any], Iterable[Any]]]]  # of keys and their values
+    convert: Convert
+    classes: list[str] | None
+
+    def spool(self, database: Database) -> tuple[Stored, str]:
+        """Rows with each `key` and the `offset` and `length` of its value, and the file that holds the values."""
+        integer = arrow().int64()
+        schema = arrow().schema([("key", arrow().string()), ("offset", integer), ("length", integer)])
+        with database.new_file("values") as file, progress(f"Reading {self.name}", None) as advance:
+
+            def places() -> Iterator[list[Any]]:
+                for keys, values in self.batches():
+                    records = list(map(pickle.dumps, values))
+                    lengths = np.fromiter(map(len, records), np.int64, len(records))
+                    yield [keys, file.tell() + np.cumsum(lengths) - lengths, lengths]
+                    file.writelines(records)
+                    advance(len(keys))
+
+            return database.store_batches(schema, places()), file.name
+
+
+def _is_shards(side: Any, context: Context) -> bool:
+    url = patterns.expand(side, context.limits)[0]
+    kind = "tar" if urls.scheme(url) == "pipe" else format_by_name(urls.split(url)[1])
+    if kind or (urls.scheme(url) == "file" and not os.path.isdir(url)):
+        return kind == "tar"
+    names = context.storage.files(url)
+    return names is None or "tar" in map(format_by_name, names)
+
+
+def open_values(
+    side: Any,
+    on: str | int,
+    fields: Fields,
+    format: str | None,
+    context: Context,
+    options: dict[str, Any],
+    job: Fingerprint,
+) -> Values:
+    """It adds to `job` all that the values depend on."""
+    if not isinstance(fields, Mapping | None):
+        fields = {name: name for name in ([fields] if isinstance(fields, str) else fields)}
+    if fields is not None and (not fields or len(set(map(field_name, fields))) < len(fields)):
+        raise ValueError(f"fields= must name one or more fields, each once, not {dict(fields)}")
+    job.add((on, fields, sorted(options.items())))
+    if format == "tar" or (not format and _is_shards(side, context)):
+        if on != "key":
+            raise ValueError("on applies only to tables; shards are matched by their samples' keys")
+        check_options(Tars, "tar", options)
+        tars = Tars(side, context, **options)
+        tars.describe(job)
+        keeps_labels = fields is None or fields.get("cls") == "cls"
+        batches = lambda: _from_shards(tars, fields)  # noqa: E731
+        return Values(tars.name, batches, _FromShards(fields), tars.classes if keeps_labels else None)
+
+    reading = {name: value for name, value in options.items() if name in ("header", "delimiter", "encoding")}
+    if unknown := options.keys() - {*reading, "labels", "dtype"}:
+        raise ValueError(f"the option {min(unknown)!r} does not apply to a table that is attached")
+    table = tables.open_table(side, format, context, reading)
+    key = tables.key_column(table, on)
+    if fields is None and not (fields := {name: name for name in table.names if name != key}):
+        raise ShardflowError(f"{table.name}: it has no column but {key!r}, so there is nothing to attach")
+    table = tables.open_table(side, format, context, options | {"fields": fields})
+    table.describe(job)
+    convert = _FromTable.of(table)
+    return Values(table.name, lambda: _from_table(table, key, convert.columns), convert, table.classes)
+
+
+def _from_shards(tars: Tars, fields: Mapping[str, str] | None) -> Iterator[tuple[list[Any], Iterable[Any]]]:
+    for sample in tars.items():
+        if isinstance(sample, Failure):
+            raise SampleError(str(sample))
+        if isinstance(sample, Skip):
+            continue
+        present = {name: value for name, value in sample.items() if name not in (*RESERVED, MISSING)}
+        if fields is not None:
+            found = {field_name(new): find_field(old, present) for new, old in fields.items()}
+            present = {new: present[old] for new, old in found.items() if old}
+        if MISSING not in sample:
+            yield readable_keys([sample["__key__"]]), [present]
+
+
+@dataclass
+class _FromShards:
+    """Converts what `_from_shards` gave."""
+
+    fields: Mapping[str, str] | None
+
+    def __call__(self, key: str, value: dict[str, bytes]) -> tuple[dict[str, bytes], str | None]:
+        return value, next((name for name in self.fields or () if field_name(name) not in value), None)
+
+
+def _from_table(table: Table, key: str, columns: list[str] | None) -> Iterator[tuple[list[Any], Iterable[Any]]]:
+    if columns is not None:
+        for keys, *cells in table.batches([key, *columns]):
+            yield tables.key_texts(keys), zip(*cells)
+        return
+    rows = table.sound_rows()
+    while batch := [row.cells for row in itertools.islice(rows, 256)]:
+        yield tables.key_texts(cells.get(key) for cells in batch), batch
+
+
+@dataclass
+class _FromTable:
+    """Converts cells as `write` does, except that an empty one is a field that the sample lacks."""
+
+    name: str
+    load: RowToSample
+    columns: list[str] | None  # of a stored value, which is a whole row if this is None
+    single: dict[str, str]  # the fields that are made of one cell, and their columns
+    text_field: str | None  # if that is all there is: the common case, and much the fastest
+
+    @staticmethod
+    def of(table: Table) -> "_FromTable":
+        load = table.load
+        assert isinstance(load, RowToSample)
+        load = replace(load, fields={field_name(field): names for field, names in load.fields.items()})
+        lists = list(load.fields.values())
+        columns = None if None in lists else list(dict.fromkeys(name for names in lists for name in names or ()))
+        single = {field: names[0] for field, names in load.fields.items() if names and len(names) == 1}
+        texts = [field for field in single if base.extension(field) in base.TEXT]
+        return _FromTable(table.name, load, columns, single, texts[0] if texts and len(lists) == 1 else None)
+
+    def __call__(self, key: str, value: Any) -> tuple[dict[str, bytes], str | None]:
+        if self.text_field and type(value[0]) is str:
+            return {self.text_field: value[0].encode()}, None
+        cells = value if self.columns is None else dict(zip(self.columns, value))
+        empty = [field for field, column in self.single.items() if self._is_empty(field, cells.get(column))]
+        row = Row(self.name, f"the row with the key {key!r}", cells)
+        return {field: self.load.encoded(row, field) for field in self.load.fields if field not in empty}, next(
+            iter(empty), None
+        )
+
+    def _is_empty(self, field: str, cell: Any) -> bool:
+        """In a CSV file an empty caption is still a caption."""
+        return cell is None or (self.load.text_cells and cell == "" and base.extension(field) not in base.TEXT)

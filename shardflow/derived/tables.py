@@ -1,0 +1,165 @@
+"""Users' tables and key lists, read as `write` reads them, and copied to where DuckDB can query them."""
+
+import csv
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from shardflow.catalog import patterns
+from shardflow.derived.database import ROWS_AT_ONCE, Database, Stored, arrow, quote_name, quote_text
+from shardflow.derived.matching import readable_keys
+from shardflow.errors import NotFound, ShardflowError
+from shardflow.fields.encode import encode
+from shardflow.limits import one_of
+from shardflow.storage import urls
+from shardflow.writer.sources import FORMATS, check_options, format_by_name
+from shardflow.writer.sources.base import Context
+from shardflow.writer.sources.columns import resolve
+from shardflow.writer.sources.tables import Csv, Parquet, Table, open_file
+
+TABLES = ("parquet", "csv", "tsv", "jsonl")
+KEY = "shardflow key"  # a staged table's keys as text, beside the column that they came from
+
+_LARGEST_ROW = 64 << 20
+
+Mentioned = Callable[[str], bool]  # whether a query may use the column of that name
+
+
+def _files(source: Any, context: Context) -> list[str]:
+    found: list[str] = []
+    for url in patterns.expand(source, context.limits):
+        if patterns.is_glob(url):
+            found += patterns.glob(context.storage, url, shards_only=False)
+        elif os.path.isdir(url) or not (urls.scheme(url) == "file" or format_by_name(urls.split(url)[1])):
+            names = sorted(context.storage.files(url) or ())
+            tables = [name for name in names if format_by_name(name) in TABLES and not name.startswith((".", "_"))]
+            if names and not tables:
+                raise NotFound(f"{urls.redact(url)}: no Parquet, CSV or JSON Lines files here")
+            found += [urls.join(url, name) for name in tables] or [url]
+        else:
+            found.append(url)
+    return found
+
+
+def open_table(source: Any, format: str | None, context: Context, options: dict[str, Any]) -> Table:
+    """Files, patterns or folders. Of a folder only the tables count, so it may hold shards too."""
+    files = _files(source, context)
+    kinds = {format_by_name(urls.split(url)[1]) for url in files}
+    if not format:
+        if len(kinds) > 1 or not kinds <= set(TABLES):
+            context.storage.info(files[0])  # a mistyped path is likelier
+            raise ShardflowError(
+                f"{urls.redact(files[0])}: cannot tell what kind of table this is, or the files differ in kind; "
+                f"name it with format= (--format): {', '.join(TABLES)}"
+            )
+        format = kinds.pop()
+    check_options(FORMATS[one_of(format, "format", TABLES)], str(format), options)
+    return FORMATS[str(format)](files, context, **options)
+
+
+def key_column(table: Table, on: str | int) -> str:
+    found = resolve(on, table.names, table.name)
+    if len(found) != 1:
+        raise ValueError(f"on= names one column, not {on!r}")
+    return found[0]
+
+
+def key_texts(cells: Iterable[Any]) -> list[str | None]:
+    return [cell if cell is None or type(cell) is str else _key_text(cell) for cell in cells]
+
+
+def _key_text(cell: Any) -> str:
+    return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+
+
+def stage_table(database: Database, table: Table, on: str, mentioned: Mentioned) -> str:
+    """SQL for its rows, with `KEY` and the mentioned columns."""
+    if isinstance(table, Parquet):
+        return _stage_parquet(database, table, on, mentioned)
+    if isinstance(table, Csv):
+        return _stage_csv(database, table, on, mentioned)
+    return stage_objects(database, (_pruned(row.cells, on, mentioned) for row in table.sound_rows()))
+
+
+def _pruned(cells: dict[str, Any], on: str, mentioned: Mentioned) -> dict[str, Any]:
+    return {KEY: key_texts([cells.get(on)])[0], **{name: cell for name, cell in cells.items() if mentioned(name)}}
+
+
+def stage_objects(database: Database, rows: Iterable[dict[str, Any]]) -> str:
+    with database.new_file("jsonl") as file:
+        for row in rows:
+            # A prefix, or keys that look like dates or UUIDs would be rewritten as such.
+            file.write(encode("json", {**row, KEY: "_" + row[KEY]} if row.get(KEY) else row) + b"\n")
+    staged = (
+        f"read_json({quote_text(file.name)}, format='newline_delimited', records=true, sample_size=-1, "
+        f"map_inference_threshold=-1, field_appearance_threshold=0, maximum_object_size={_LARGEST_ROW}, "
+        "hive_partitioning=false)"
+    )
+    key = quote_name(KEY)
+    return _typed(database, f"SELECT * REPLACE (substr({key}::VARCHAR, 2) AS {key}) FROM {staged}")
+
+
+def _typed(database: Database, query: str) -> str:
+    """Finding a text file's types takes a pass over it, so that is done only once."""
+    return f"read_parquet({quote_text(database.store(query).path)}, hive_partitioning=false)"
+
+
+def _stage_csv(database: Database, table: Table, on: str, mentioned: Mentioned) -> str:
+    names = list(filter(mentioned, table.names))
+    with database.new_file("csv", "w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow([KEY, *names])
+        for columns in table.batches([on, *names]):
+            writer.writerows(zip(*columns))
+    # Dates stay text, since 01/02/2024 would be a guess.
+    staged = (
+        f"read_csv({quote_text(file.name)}, header=true, delim=',', quote='\"', escape='\"', new_line='\\r\\n', "
+        f"skip=0, comment='', sample_size=-1, types={{{quote_text(KEY)}: 'VARCHAR'}}, hive_partitioning=false, "
+        "auto_type_candidates=['BOOLEAN', 'BIGINT', 'DOUBLE', 'VARCHAR'])"
+    )
+    return _typed(database, f"SELECT * FROM {staged}")
+
+
+def _stage_parquet(database: Database, table: Parquet, on: str, mentioned: Mentioned) -> str:
+    paths = []
+    for url in table.urls:
+        with table.open_parquet(url, [on]) as file:
+            fields = [field for field in file.schema_arrow if mentioned(field.name)]
+            names = [field.name for field in fields]
+            schema = arrow().schema([(KEY, arrow().string()), *fields])
+            batches = file.iter_batches(ROWS_AT_ONCE, columns=list({on: None, **dict.fromkeys(names)}))
+            columns = ([batch[on].cast(arrow().string()), *(batch[name] for name in names)] for batch in batches)
+            paths.append(quote_text(database.store_batches(schema, columns).path))
+    return f"read_parquet([{', '.join(paths)}], union_by_name=true, hive_partitioning=false)"
+
+
+def stage_keys(database: Database, keys: Any, on: str | int, context: Context) -> Stored:
+    """From a list, a table, or a text file with a key on each line."""
+    if not isinstance(keys, (str, os.PathLike)):
+        batches = _listed_keys(keys)
+    elif all(format_by_name(urls.split(url)[1]) in TABLES for url in _files(keys, context)):
+        table = open_table(keys, None, context, {})
+        batches = (key_texts(cells) for (cells,) in table.batches([key_column(table, on)]))
+    else:
+        batches = _in_batches(_lines(_files(keys, context), context))
+    return database.store_batches(arrow().schema([("key", arrow().string())]), ([batch] for batch in batches))
+
+
+def _in_batches(values: Iterable[Any]) -> Iterator[list[Any]]:
+    iterator = iter(values)
+    while batch := list(itertools.islice(iterator, ROWS_AT_ONCE)):
+        yield batch
+
+
+def _listed_keys(keys: Iterable[Any]) -> Iterator[list[Any]]:
+    for batch in _in_batches(keys):
+        if wrong := [key for key in batch if not isinstance(key, (str, os.PathLike)) and not hasattr(key, "__index__")]:
+            raise TypeError(f"a key is text or an integer, not {wrong[0]!r}")
+        yield readable_keys([str(int(key)) if hasattr(key, "__index__") else str(key) for key in batch])
+
+
+def _lines(files: list[str], context: Context) -> Iterator[str]:
+    for url in files:
+        with open_file(context.storage, url, "rt", encoding="utf-8-sig") as file:
+            yield from filter(None, map(str.strip, file))
