@@ -20,6 +20,7 @@ import shardflow as sf
 from shardflow.pools.cores import cores_per_rank
 from tests.support.data import flat, ids, numbered, plain
 from tests.support.ranks import python
+from tests.support.resuming import advance
 
 
 @pytest.fixture(scope="module")
@@ -379,6 +380,27 @@ def test_set_epoch_says_when_it_gives_up_a_loaded_state(folder, epochs, caplog):
     assert not caplog.records
     loader.set_epoch(0)
     assert "gives up the loaded state at step 2 of epoch 2" in caplog.text and flat(list(loader)) == epochs[0]
+
+
+def test_a_glance_in_a_generator_keeps_the_loaded_state(folder, epochs):
+    def train(loader):
+        next(iter(loader))
+        yield from loader
+
+    loader = sf.Loader(ids(folder).batch(8), workers=0)
+    loader.load_state_dict(advance(loader, 2)[1])
+    assert flat([batch for batch in train(loader)]) == epochs[0][16:]  # noqa: C416
+
+
+def test_a_glance_at_a_cycle_gets_past_an_epoch_with_nothing_left(folder):
+    def cycle(loader):
+        for _ in range(3):
+            yield from loader
+
+    loader = sf.Loader(ids(folder).filter(bool).batch(8), workers=0)
+    loader.load_state_dict(advance(loader, 5)[1])
+    batch = next(iter(cycle(loader)), None)  # pytest would rewrite this in an assert
+    assert batch is not None
 
 
 def test_a_pipeline_that_is_built_anew_for_each_epoch_moves_on(folder, epochs, caplog):

@@ -101,9 +101,21 @@ class Wrapper:
             yield item
 
 
+def glancing(inner):
+    """As a training function that yields its progress looks at a batch first."""
+    yield next(iter(inner))
+
+
+def cycling(inner):
+    while True:
+        yield from inner
+
+
+LONG = "probe.__class__.__name__; " * 200
 CALLERS = {
     "found = next(iter(probe))": Asked.GLANCE,
     "found = next(iter(holder.probe), None)": Asked.GLANCE,
+    "found = next(iter(probe), 0)": Asked.GLANCE,
     "found = [next(iter(probes['train']))][0]": Asked.GLANCE,
     "found = next(iter(Probe()))": Asked.GLANCE,
     "found = next(iter(each for each in probe))": Asked.OTHER,
@@ -112,7 +124,12 @@ CALLERS = {
     "for _, found in enumerate(Wrapper(probe)): break": Asked.ONCE,
     "for found in probe: pass": Asked.LOOP,
     "for _, found in enumerate(Wrapper(probe)): pass": Asked.LOOP,
-    "for found in probe: " + "probe.__class__.__name__; " * 200: Asked.LOOP,
+    f"for found in probe: {LONG}": Asked.LOOP,
+    f"for _, found in enumerate(probe): {LONG} break": Asked.ONCE,
+    "for found in glancing(probe): pass": Asked.GLANCE,
+    "found = next(iter(cycling(probe)))": Asked.OTHER,
+    "for found in cycling(Wrapper(probe)): break": Asked.OTHER,
+    "for found in itertools.islice(cycling(probe), 1): pass": Asked.LOOP,
     "(found,) = [each for each in probe]": Asked.LOOP,
     "items = iter(probe); found = next(items)": Asked.OTHER,
     "next(iter(probe)); (found,) = list(iter(probe))": Asked.OTHER,
