@@ -20,7 +20,7 @@ def _process() -> tuple[str, int]:
     return socket.gethostname(), os.getpid()
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=1)  # an older handler's classes may have been overwritten since
 def _load(handler: bytes, sender: tuple[str, int]) -> Handler:
     if sender != _process():  # a class may have changed since an earlier write sent it here
         forget_classes()

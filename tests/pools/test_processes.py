@@ -69,10 +69,10 @@ def test_an_executor_sees_a_class_change_between_writes(tmp_path):
             return {"cls": self.value}
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
-        for value in (1, 2):
+        for name, value in {"first": 1, "changed": 2, "changed back": 1}.items():
             Label.value = value
-            sf.write([0], tmp_path / str(value), Label(), executor=executor)
-            assert [sample["cls"] for sample in sf.shards(tmp_path / str(value)).decode()] == [value]
+            sf.write([0], tmp_path / name, Label(), executor=executor)
+            assert [sample["cls"] for sample in sf.shards(tmp_path / name).decode()] == [value]
 
 
 def test_a_plugin_that_cannot_be_pickled_is_left_behind(monkeypatch, caplog):
