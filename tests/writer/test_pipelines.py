@@ -84,7 +84,7 @@ def test_a_loader_writes_its_share_to_its_ranks_folder(source, tmp_path, become)
     assert sf.write(sf.Loader(sf.shards(source, uneven="keep"), workers=0), tmp_path / "1").samples in (11, 12)
 
 
-@pytest.mark.parametrize("name", ["v0", "tokens-1.0", "out-10", "0/out"])
+@pytest.mark.parametrize("name", ["v0", "tokens-1.0", "out-10", "0/out", "2024-06-01_12-30-00", "run_09_00_00"])
 def test_other_numbers_do_not_name_a_rank(source, tmp_path, become, name):
     become(0)
     assert sf.write(sf.shards(source), tmp_path / name).samples == COUNT

@@ -12,6 +12,7 @@ from shardflow.writer.sources.base import Context
 log = logging.getLogger("shardflow")
 
 _ALONE = Layout(0, 1)
+_DATE_OR_TIME = re.compile(r"\d\d([_-])\d\d\1\d\d$")
 _CHOICES = (
     "To share the work, pass part=(rank, world_size) and run `shardflow merge`; to write one rank's share, give the "
     "pipeline rank= and world_size=; to write all samples, give it rank=0, world_size=1"
@@ -54,10 +55,12 @@ def items(source: Any, context: Context) -> Iterator[Any]:
 
 
 def _is_named_after(dest: str, rank: int) -> bool:
-    """Whether the folder is like "out/3", "out-03", "out3", "out/3-of-8" or "rank3/out", and unlike "v3"."""
+    """Whether the folder is like "out/3", "out-03", "out3", "out/3-of-8" or "rank3/out", and unlike "v3" or a date."""
     path = urls.redact(dest).rstrip("/")
     ending = rf"[/_=-](?<!-of-)(out|part|r|rank|shard|worker|gpu)?0*{rank}(-of-\d+)?$"
-    return bool(re.search(rf"{ending}|/rank[_=-]?0*{rank}/", path))
+    if re.search(rf"/rank[_=-]?0*{rank}/", path):
+        return True
+    return bool(re.search(ending, path)) and not _DATE_OR_TIME.search(path)
 
 
 def _check_loader(source: Any, context: Context) -> None:
