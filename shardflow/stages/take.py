@@ -28,10 +28,11 @@ class Take(Step):
         return _Taking(upstream, stop - start, read_count(state, "taken"), setting.counted)
 
     def reshard(self, resharding: Resharding) -> tuple[State, Resharding]:
-        """Each new rank goes on from the furthest count."""
-        taken = resharding.largest("taken")
+        """Each new rank goes on from the furthest count. That of a rank that lags is of an earlier round."""
+        current = [remainder for remainder in resharding.remainders if remainder.epoch == resharding.epoch]
+        taken = max(read_count(remainder.own, "taken") for remainder in current)
         if resharding.even:  # items that were only waiting count on the rank that now has them
-            handed = max(read_count(each.own, "taken") - len(each.waiting) for each in resharding.remainders)
+            handed = max(read_count(each.own, "taken") - len(each.waiting) for each in current)
             taken = max(0, handed) + len(resharding.waiting)
         return {"taken": taken}, resharding.upstream()
 

@@ -134,6 +134,14 @@ def test_a_state_is_loaded_again_when_the_rank_turns_out_to_be_another(folder, s
     assert flat(list(loader)) == flat(list(resume(make, states, 2)[1]))
 
 
+def test_a_take_goes_on_from_its_count_in_the_furthest_round():
+    def make(rank, world_size):
+        return sf.from_dataset(range(100), rank=rank, world_size=world_size, uneven="keep").take(10).repeat(2)
+
+    states = save(make, (9, 11))[1]
+    assert [len(list(loader)) for loader in resume(make, states, 3)] == [9, 9, 9]
+
+
 REPEATS = {
     "after a take that cuts nothing": (lambda pipe: pipe.take(10**6).repeat(2), 2),
     "twice twice": (lambda pipe: pipe.repeat(2).repeat(2), 4),
