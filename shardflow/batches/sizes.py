@@ -3,6 +3,7 @@
 import itertools
 import sys
 import types
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from shardflow.limits import KiB, MiB
 
 _DEEPEST = 6
 _SAMPLED = 4  # elements that stand for a long list
-_MOST_ATTRIBUTES = 32  # and entries of a dict, that are looked at
+_MOST_ATTRIBUTES = 32
+_MOST_ENTRIES = 256  # of a dict. A sample's fields differ in size, so all should be looked at
 _LARGE_ITEM = 16 * KiB
 _SLOW_ITEM = 100e-6
 _SLOW_CHUNK = 10e-3
@@ -37,7 +39,7 @@ def weigh(value: Any, depth: int = 0, sampled: bool = True) -> int:
     if isinstance(value, Records):
         return sum(weigh(part, depth, sampled) for part in value.columns)
     if isinstance(value, dict):
-        looked_at = min(len(value), _MOST_ATTRIBUTES) if depth < _DEEPEST else 0
+        looked_at = min(len(value), _MOST_ENTRIES) if depth < _DEEPEST else 0
         content = sum(weigh(item, depth + 1) for item in itertools.islice(value.values(), looked_at))
         return 64 * len(value) + content * len(value) // max(1, looked_at)
     if isinstance(value, Deferred):
@@ -54,10 +56,13 @@ def weigh(value: Any, depth: int = 0, sampled: bool = True) -> int:
 
 
 def _attributes(value: Any) -> list[tuple[Any, int]]:
-    """Each with the number of references to it."""
-    names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())][:_MOST_ATTRIBUTES]
+    """Each once, with the number of references to it besides those of `value`, plus a constant."""
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    names = [*getattr(value, "__dict__", ()), *slots][:_MOST_ATTRIBUTES]
     found = [getattr(value, name, None) for name in names if isinstance(name, str) and not name.startswith("__")]
-    return [(attribute, sys.getrefcount(attribute)) for attribute in found]
+    aliases = Counter(map(id, found))
+    found = list({id(attribute): attribute for attribute in found}.values())
+    return [(attribute, sys.getrefcount(attribute) - aliases[id(attribute)]) for attribute in found]
 
 
 _SOLE_REFERENCE = _attributes(types.SimpleNamespace(only=object()))[0][1]
