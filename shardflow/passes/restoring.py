@@ -1,6 +1,7 @@
 """From the saved entries of some ranks to this rank's position. What cannot be made exact is refused."""
 
 import math
+import sys
 from dataclasses import replace
 
 from shardflow.errors import StateError
@@ -15,6 +16,7 @@ from shardflow.passes.position import Position
 from shardflow.passes.saving import Saved, telling_batch_sizes
 from shardflow.plan.split import Layout
 from shardflow.stages.batch import Batch
+from shardflow.stages.take import Take
 
 
 def restore(entries: list[Saved], program: Program, layout: Layout) -> Position:
@@ -67,9 +69,13 @@ def in_step(entries: list[Saved], program: Program) -> bool:
 def _left(saved: Saved, program: Program, layout: Layout, batch_sizes: list[int] | None = None) -> int | float:
     """Batches of the sizes with which the state was saved, or without those, samples."""
     steps = list(program.steps)
-    batches = [(place, step) for place, step in enumerate(steps) if isinstance(step, Batch)]
-    for number, (place, step) in enumerate(batches):
-        steps[place] = replace(step, size=batch_sizes[number]) if batch_sizes else Batch(1, False)
+    batches = 0
+    for place, step in enumerate(steps):
+        if isinstance(step, Batch):
+            steps[place] = replace(step, size=batch_sizes[batches]) if batch_sizes else Batch(1, False)
+            batches += 1
+        elif batches and isinstance(step, Take) and not batch_sizes:  # its count is of batches
+            steps[place] = Take(sys.maxsize)
     return chain.open_idle(replace(program, steps=steps), layout, saved.origin, saved.nodes).left() or 0
 
 

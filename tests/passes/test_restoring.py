@@ -110,6 +110,23 @@ def test_a_short_share_may_end_early_after_the_batch_size_has_changed():
     assert sorted(seen + flat([list(each) for each in resume(_dropping_last(1, 18), states, 3)])) == [*range(18)]
 
 
+def test_a_rank_that_has_not_begun_is_not_in_step_with_one_that_has_finished():
+    def make(rank, world_size):
+        return sf.from_dataset(range(21), rank=rank, world_size=world_size, uneven="keep").batch(2, True)
+
+    with pytest.raises(sf.ShardflowError, match="different steps"):
+        resume(make, save(make, (0, 5))[1], 2)
+
+
+def test_a_take_of_batches_does_not_hide_that_ranks_were_in_step():
+    def make(rank, world_size):
+        return sf.from_dataset(range(23), rank=rank, world_size=world_size, uneven="keep").batch(4, True).take(5)
+
+    seen, states = save(make, (2, 2))
+    rest = flat(list(resume(make, states, 1)[0]))
+    assert len(rest) == 4 and set(rest).isdisjoint(seen)
+
+
 def test_ranks_in_step_resume_in_one_epoch_although_one_had_finished(folder):
     def job(rank):
         loader = sf.Loader(ids(folder, uneven="keep").batch(10), workers=0)
