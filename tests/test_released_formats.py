@@ -13,7 +13,7 @@ import shardflow as sf
 from tests.support.data import flat, numbered, plain
 from tests.support.resuming import advance
 
-FIXTURES = sorted(path for path in (Path(__file__).parent / "fixtures").glob("*") if path.is_dir())
+FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("v[0-9]*"))
 
 
 def numbers(shards, layout, **options):

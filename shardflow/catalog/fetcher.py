@@ -149,12 +149,11 @@ class Fetcher:
         for first in range(0, count, step):
             yield self.request(shard, np.arange(first, min(first + step, count)), 1, diagnose).read()[0]
 
-    def samples(self, shard: int) -> Iterator[dict[str, object] | Failure]:
-        """The same for its places in epoch 0, so each as often as its weight says."""
-        count = int(self.shards.item_counts[shard])
+    def samples(self, shard: int, start: int, stop: int) -> Iterator[dict[str, object] | Failure]:
+        """Those at these places in epoch 0."""
         step = max(1, _SWEEP // int(self.shards.mean_sizes[shard]))
-        for first in range(0, count, step):
-            rows = self.pick(shard, np.arange(first, min(first + step, count))).rows
+        for first in range(start, stop, step):
+            rows = self.pick(shard, np.arange(first, min(first + step, stop))).rows
             block, picks = self.request(shard, rows, 1).read()
             for i in range(len(block)) if picks is None else picks.tolist():
                 yield block.failures.get(i) or block.row(i)

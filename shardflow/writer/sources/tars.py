@@ -55,15 +55,17 @@ class Tars(Source):
         table = self._set.table
         if self._set.lies_in(context.dest):
             raise ShardflowError(f"{urls.redact(context.dest)}: the new shards need another folder than the old ones")
+        self._portions = self._set.portions() if table.indexed else None
+        self._numbers = range(len(self._portions.shards if self._portions else table.shards))
         self.classes = self._set.classes
         self.count = int(self._set.item_counts.sum()) if table.indexed else None
 
     def items(self) -> Iterator[Any]:
-        return self._of(range(len(self._set.table.shards)))
+        return self._of(self._numbers)
 
     def part(self, part: int, parts: int, spread: bool) -> Iterator[Item]:
         """Whole shards where there are enough, so that no part reads the others' bytes."""
-        numbers = range(len(self._set.table.shards))
+        numbers = self._numbers
         if len(numbers) < parts:
             return super().part(part, parts, spread)
         return enumerate(
@@ -72,7 +74,11 @@ class Tars(Source):
 
     def _of(self, numbers: range) -> Iterator[Any]:
         for number in numbers:
-            yield from self._fetcher.samples(number) if self._set.table.indexed else self._regrouped(number)
+            if self._portions:
+                shard, first, count, _ = (int(column[number]) for column in self._portions)
+                yield from self._fetcher.samples(shard, first, first + count)
+            else:
+                yield from self._regrouped(number)
 
     def _regrouped(self, number: int) -> Iterator[Any]:
         """Payloads wait in a temporary file and their names in a temporary database, so memory stays flat."""
