@@ -1,8 +1,9 @@
 """Sharing the work of an `annotate` among ranks and parts, and going on after a kill."""
 
+import contextlib
 import copy
+import functools
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from shardflow.errors import ShardflowError
 from shardflow.graph.recipe import Grouped, Recipe, Shuffle, group_layout
 from shardflow.graph.segment import Stage
 from shardflow.loader import Loader
-from shardflow.passes.agreement import gather
+from shardflow.passes.agreement import meeting
 from shardflow.pipeline import Pipeline
 from shardflow.plan.split import Layout
 from shardflow.sources.indexed import IndexedSource
@@ -71,15 +72,13 @@ def annotate(
     storage = shards.storage if storage_options is None else Storage(storage_options)
     side_set = SideSet(shards, storage, urls.normalize(dest))
 
-    def meet() -> None:
-        if together:
-            gather("annotate", layout, "", math.inf)
-
-    with Loader(Pipeline(recipe, repr(pipe)), device=device, **options) as loader:
-        if overwrite:
+    all_ranks = functools.partial(meeting, "annotate", layout) if together else contextlib.nullcontext
+    loader = Loader(Pipeline(recipe, repr(pipe)), device=device, **options)
+    if overwrite:
+        with all_ranks():
             if not layout.rank:
                 side_set.clear()
-            meet()
+    with all_ranks(), loader:
         own = _own_shards(len(jobs), part, layout)
         waiting, _ = side_set.survey(own, jobs, append)
         if len(waiting) < len(own):
@@ -91,9 +90,10 @@ def annotate(
                 len(own),
             )
         written = Annotator(loader, fn, pipe._recipe.options.max_errors).run(side_set, waiting, jobs)
-    manifest = side_set.finish()
-    meet()
-    return Attached.of(manifest or (side_set.finish() if together else None), written)
+        manifest = side_set.finish()
+    if together and not manifest:
+        manifest = side_set.finish()
+    return Attached.of(manifest, written)
 
 
 def _in_stored_order(recipe: Recipe) -> Recipe:

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from shardflow.archive.compression import Unpacked
 from shardflow.archive.grouping import RESERVED, group
 from shardflow.archive.members import SKIPPABLE, member_checksums
-from shardflow.archive.pack import Packed
+from shardflow.archive.pack import Packed, PackedRun
 from shardflow.archive.tar import Readable, walk
 from shardflow.deferred import Deferred, cached
 from shardflow.errors import ShardError
@@ -74,6 +74,16 @@ class IndexBuilder:
     def add(self, packed: Packed, start: int) -> None:
         key, _, fields, offsets, sizes, checksum, of_members = packed
         self.add_parts(key, start, fields, offsets, sizes, checksum, of_members)
+
+    def add_run(self, run: PackedRun, start: int) -> None:
+        for field in dict.fromkeys(run.fields):
+            self._fields.setdefault(field, len(self._fields))
+        self._keys += run.keys
+        self._arrays["checksums"].extend(run.checksums)
+        self._arrays["field_ids"].extend(map(self._fields.__getitem__, run.fields))
+        columns = {"starts": start + run.starts, "members": run.counts, "offsets": run.offsets, "sizes": run.sizes}
+        for name, values in columns.items():
+            self._arrays[name].frombytes(values.astype(np.uint64).tobytes())
 
     def add_parts(
         self,

@@ -1,9 +1,11 @@
 """Samples as TAR bytes. Nothing here depends on the time or the user, so equal input gives equal bytes."""
 
 import functools
+import itertools
 from typing import NamedTuple
 from zlib import adler32
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from shardflow.archive.members import SKIPPABLE, member_checksums
@@ -68,3 +70,50 @@ def pack(key: str, fields: dict[str, bytes]) -> Packed:
     checksum = xxh3_64_intdigest(memoryview(whole)[: offsets[-1] + sizes[-1]])
     of_members = member_checksums(whole, offsets, sizes) if at >= SKIPPABLE else None
     return Packed(key, whole, tuple(fields), offsets, sizes, checksum, of_members)
+
+
+class PackedRun(NamedTuple):
+    """Consecutive samples. `starts` count from the first's, and the last three have an entry for each member."""
+
+    keys: list[str]
+    data: bytes
+    starts: np.ndarray
+    checksums: list[int]
+    counts: np.ndarray
+    fields: list[str]
+    offsets: np.ndarray
+    sizes: np.ndarray
+
+
+def _octal(numbers: np.ndarray, digits: int) -> np.ndarray:
+    return (numbers[:, None] >> 3 * np.arange(digits)[::-1] & 7) + ord("0")
+
+
+def _headers(names: list[bytes], sizes: np.ndarray) -> list[bytes]:
+    headers = np.tile(np.frombuffer(_header(b"", 0, b"0"), np.uint8), (len(names), 1))
+    padded_names = np.array(names, "S100").view(np.uint8).reshape(-1, 100)
+    digits = _octal(sizes, 11)
+    headers[:, :100] = padded_names
+    headers[:, 124:135] = digits
+    headers[:, 148:154] = _octal(padded_names.sum(1, np.int64) + digits.sum(1) + _CONSTANT[b"0"], 6)
+    return headers.view("V512").ravel().tolist()
+
+
+def pack_run(keys: list[str], samples: list[dict[str, bytes]]) -> PackedRun | None:
+    """What `pack` gives for each, several times as fast. None unless all are small and have short names."""
+    fields = list(itertools.chain.from_iterable(samples))
+    values = list(itertools.chain.from_iterable(map(dict.values, samples)))
+    names = [f"{key}.{field}" for key, sample in zip(keys, samples) for field in sample]
+    encoded = "\0".join(names).encode("utf-8", "surrogateescape").split(b"\0")
+    counts = np.fromiter(map(len, samples), np.int64, len(samples))
+    sizes = np.fromiter(map(len, values), np.int64, len(values))
+    edges = np.append(0, np.cumsum(512 + sizes + -sizes % 512))
+    lasts = np.cumsum(counts) - 1
+    starts = edges[lasts + 1 - counts]
+    ends = edges[lasts] + 512 + sizes[lasts]
+    if max(map(len, encoded)) > 100 or (ends - starts).max() >= SKIPPABLE:
+        return None
+    paddings = map(_PADDING.__getitem__, (-sizes % 512).tolist())
+    data = b"".join(itertools.chain.from_iterable(zip(_headers(encoded, sizes), values, paddings)))
+    checksums = [xxh3_64_intdigest(data[start:end]) for start, end in zip(starts.tolist(), ends.tolist())]
+    return PackedRun(keys, data, starts, checksums, counts, fields, edges[:-1] + 512 - starts.repeat(counts), sizes)

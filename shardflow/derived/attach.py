@@ -102,7 +102,7 @@ def attach(
     shards.require_index("a side set")
     context = Context(shards.storage, limits, urls.normalize(dest))
     method = Fingerprint()
-    method.add(digits and check_int(digits, "digits"))
+    method.add(None if digits is None else check_int(digits, "digits"))
     values = open_values(side, on, fields, format, context, options, method)
     jobs = jobs_for(shards, method.hexdigest(), "")
     side_set = SideSet(shards, shards.storage, context.dest, values.classes)

@@ -1,6 +1,7 @@
 """A scratch DuckDB. All data goes in and out as files in its temporary folder, so only plain SQL is relied on."""
 
 import contextlib
+import functools
 import itertools
 import os
 import tempfile
@@ -112,8 +113,8 @@ class Database:
         waiting: list[Any] = []
         rows = 0
         # Statistics leave out NaN, and DuckDB would conclude from them that there is none.
-        open_writer = arrow("parquet").ParquetWriter
-        with as_storage_error(_SCRATCH), open_writer(stored.path, schema, write_statistics=False) as writer:
+        open_writer = functools.partial(arrow("parquet").ParquetWriter, write_statistics=False, use_dictionary=False)
+        with as_storage_error(_SCRATCH), open_writer(stored.path, schema) as writer:
             for columns in batches:
                 waiting.append(arrow().record_batch(columns, schema=schema))
                 rows += len(waiting[-1])

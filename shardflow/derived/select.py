@@ -76,6 +76,7 @@ def select(
     query = Query({option: str(text) for option, text in given.items() if text is not None})
     reads_metadata = bool(query.texts) and table is None
     has_keys = not (table is None and keys is None and exclude is None)
+    digits = None if digits is None else check_int(digits, "digits")
     if fraction is not None and not 0 < fraction <= 1:
         raise ValueError(f"fraction is a share above 0 and up to 1, not {fraction}")
     _refuse_idle("fraction", fraction is not None, seed=check_int(seed, "seed", -(2**63)))
@@ -109,7 +110,7 @@ def select(
         label_count = 1
         if query.texts or has_keys:
             database = stack.enter_context(Database(parse_size(memory, "memory")))
-            conditions = _Conditions(database, shards, context, on, digits and check_int(digits, "digits"))
+            conditions = _Conditions(database, shards, context, on, digits)
             if table is not None:
                 conditions.of_table(query, tables.open_table(table, format, context, options))
             elif reads_metadata:

@@ -1,4 +1,8 @@
-"""What ranks tell each other: how many batches they have, and their states."""
+"""What ranks tell each other: how many batches they have, their states, and that they are done."""
+
+import contextlib
+import math
+from collections.abc import Iterator
 
 from shardflow.errors import ShardflowError
 from shardflow.graph.recipe import group_layout
@@ -57,3 +61,20 @@ def gather(topic: str, layout: Layout, value: str, timeout: float) -> list[str]:
     board.post(value)
     board.finish("to gather the states")
     return [board.values[rank] for rank in range(layout.world_size)]
+
+
+@contextlib.contextmanager
+def meeting(topic: str, layout: Layout) -> Iterator[None]:
+    """Ranks leave it together, however long that takes. If one fails in it, the others fail as they leave."""
+    board = Board(topic, layout, math.inf)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # the store may be what failed
+            board.claim()
+            board.post(_FAILED)
+        raise
+    board.post("")
+    board.finish("to end")
+    if failed := [rank for rank, value in sorted(board.values.items()) if value == _FAILED]:
+        raise RankError(f"rank {failed[0]} failed; its own error says why")

@@ -6,13 +6,13 @@ Each finished shard leaves a record beside it. Whoever finds that all shards hav
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from shardflow.archive.grouping import RESERVED
 from shardflow.archive.index import SUFFIX, IndexBuilder
-from shardflow.archive.pack import END, pack
+from shardflow.archive.pack import END, pack, pack_run
 from shardflow.catalog import manifest
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.manifest import Entry, Manifest, make_entry
@@ -56,6 +56,24 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
 
 
+def _runs(samples: Iterable[tuple[str, dict[str, bytes]]]) -> Iterator[tuple[list[str], list[dict[str, bytes]]]]:
+    """Of about a MiB each."""
+    keys = []
+    some = []
+    size = 0
+    for key, fields in samples:
+        keys.append(key)
+        some.append(fields or _NO_VALUE)
+        size += 1024 + sum(map(len, fields.values()))
+        if size >= MiB:
+            yield keys, some
+            keys = []
+            some = []
+            size = 0
+    if keys:
+        yield keys, some
+
+
 class SideShard:
     """One side shard, built in a local file."""
 
@@ -71,11 +89,15 @@ class SideShard:
         missing = 0
         try:
             with as_storage_error(urls.redact(folder)), open(self._path, "wb", buffering=MiB) as file:
-                for key, fields in samples:
-                    missing += not fields
-                    packed = pack(key, fields or _NO_VALUE)
-                    index.add(packed, size)
-                    size += file.write(packed.data)
+                for keys, some in _runs(samples):
+                    missing += some.count(_NO_VALUE)
+                    if run := pack_run(keys, some):
+                        index.add_run(run, size)
+                        size += file.write(run.data)
+                        continue
+                    for packed in map(pack, keys, some):
+                        index.add(packed, size)
+                        size += file.write(packed.data)
                 size += file.write(END)
         except BaseException:
             with contextlib.suppress(OSError):

@@ -181,6 +181,16 @@ def test_ranks_share_the_work_and_go_on_after_a_kill_at_another_size(source, tmp
     assert stored(source, tmp_path / "side") == stored(source, tmp_path / "two") == SQUARES
 
 
+def test_one_ranks_error_does_not_leave_the_others_waiting(source, tmp_path):
+    def job(rank):
+        try:
+            sf.annotate(samples(source).batch(4), tmp_path, lambda batch: 1 / (1 - rank) and squares(batch), workers=0)
+        except Exception as error:
+            return str(error)
+
+    assert run_ranks(job, 2) == ["rank 1 failed; its own error says why", "division by zero"]
+
+
 def test_parts_divide_among_their_ranks(source, tmp_path):
     finished = [
         sf.annotate(samples(source, rank=rank, world_size=3).batch(4), tmp_path, squares, part=(part, 2)).finished
