@@ -9,8 +9,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CONTESTS = ["photos", "records", "tokens", "writing", "remote"]
-CASES = [*CONTESTS, "behaviour", "runtime"]
+CASES = [*CONTESTS, "behaviour", "runtime", "views"]
 _NEEDED_WITHOUT_PEERS = ["torch", "webdataset", "psutil", "orjson", "msgpack", "s3fs", "setuptools"]
+_NEEDED_FOR_VIEWS = ["duckdb", "pyarrow"]
 
 
 def _parse():
@@ -21,11 +22,22 @@ def _parse():
     parser.add_argument(
         "--cases", nargs="+", choices=CASES, help="by default all, or with --only, those that have contenders"
     )
-    parser.add_argument("--only", default="", metavar="PATTERN", help="only the contenders whose name matches")
+    parser.add_argument(
+        "--only",
+        default="",
+        metavar="PATTERN",
+        help="only the contenders whose name matches; of views, only such parts: bytes, local, remote, tables, opening",
+    )
+    parser.add_argument(
+        "--keys",
+        type=int,
+        default=20_000_000,
+        help="in the larger table of views; each takes 2 KiB of disk, half of it for good",
+    )
     parser.add_argument("--against", metavar="COMMIT", help="also measure that commit's shardflow, and compare")
     parser.add_argument("--passes", type=int, default=3, help="timed passes, after a warm one")
     parser.add_argument(
-        "--folder", type=Path, default=ROOT / ".cache/bench", help="for about 20 GB of data and packages"
+        "--folder", type=Path, default=ROOT / ".cache/bench", help="for about 20 GB of data and packages, and --keys"
     )
     options = parser.parse_args()
     options.cases = options.cases or (CONTESTS if options.only else CASES)
@@ -34,7 +46,8 @@ def _parse():
 
 
 def _can_run_here(options):
-    if not all(map(importlib.util.find_spec, _NEEDED_WITHOUT_PEERS)):
+    needed = _NEEDED_WITHOUT_PEERS + (_NEEDED_FOR_VIEWS if "views" in options.cases else [])
+    if not all(map(importlib.util.find_spec, needed)):
         return False
     from tools.bench import contenders
 

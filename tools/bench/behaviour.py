@@ -27,7 +27,7 @@ MODES = ("thread", "process")
 _MIB = 1 << 20
 
 
-def _fresh(function, *arguments):
+def fresh(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -105,7 +105,7 @@ def memory(workload, root, copies):
     return max(_rss() for _ in range(max(1, 10 // copies)) for _ in loader) - before
 
 
-def _manifest(folder, count):
+def fake_manifest(folder, count):
     shards = [{"name": f"{i:07d}.tar", "samples": 10_000, "size": 10**9, "index": f"{i:032x}"} for i in range(count)]
     Path(folder, "shardflow.json").write_text(
         json.dumps({"format": "shardflow-manifest", "version": 1, "shards": shards})
@@ -114,7 +114,7 @@ def _manifest(folder, count):
 
 def opening():
     with tempfile.TemporaryDirectory() as folder:
-        _manifest(folder, 100_000)
+        fake_manifest(folder, 100_000)
         return statistics.median(timeit.repeat(lambda: len(sf.shards(folder)), "gc.enable()", number=1, repeat=5))
 
 
@@ -124,7 +124,7 @@ def planning():
     Only the manifest exists. So a loader plans up to its first read, and stops there with an error that names a shard.
     """
     with tempfile.TemporaryDirectory() as folder:
-        _manifest(folder, 1_000_000)
+        fake_manifest(folder, 1_000_000)
         earlier, pipe = (sf.shards(folder, rank=w - 1, world_size=w).shuffle().batch(256) for w in (4000, 4096))
         with sf.Loader(earlier) as loader:
             loader.skip(5000)
@@ -158,31 +158,31 @@ def cost_of_stats(root):
 
 
 def _show_waiting(workload, root):
-    return "{:.1%} (its sleeps take {:+.0%})".format(*_fresh(waiting, workload, root))
+    return "{:.1%} (its sleeps take {:+.0%})".format(*fresh(waiting, workload, root))
 
 
 def _show_slowdowns(workload, root, mapped):
-    auto, figures = _fresh(slowdowns, workload, root, mapped)
+    auto, figures = fresh(slowdowns, workload, root, mapped)
     return ", ".join(f"{mode}{' (auto)' * (mode == auto)} {figure:.2f}x" for mode, figure in zip(MODES, figures))
 
 
 def _show_memory(workload, root):
-    sizes = [_fresh(memory, workload, root, copies) / _MIB for copies in (1, 10)]
+    sizes = [fresh(memory, workload, root, copies) / _MIB for copies in (1, 10)]
     return "{:.0f} and {:.0f} MiB".format(*sizes)
 
 
 def _show_cost_of_stats(root):
-    share = _fresh(cost_of_stats, root)
+    share = fresh(cost_of_stats, root)
     return "not measured: tools/bench/internals.py does not fit this version" if share is None else f"{share:.1%}"
 
 
 def _show_planning():
-    seconds, size = _fresh(planning)
+    seconds, size = fresh(planning)
     return f"{seconds:.2f} s, {size / 1e6:.0f} MB"
 
 
 def _show_opening():
-    return f"{_fresh(opening):.2f} s"
+    return f"{fresh(opening):.2f} s"
 
 
 def _show_classes(block_bytes):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import webdataset as wds
 
@@ -23,6 +24,15 @@ def photo_files(folder):
     if not files:
         sys.exit(f"{folder}: no JPEG files")
     return files
+
+
+def key(i):
+    return f"{i:08d}"
+
+
+def caption(i):
+    start = i * 7919 % (len(_WORDS) - 60)
+    return f"photo {i} {_WORDS[start : start + 60]}."
 
 
 def photo(files, i):
@@ -49,11 +59,19 @@ def shard_paths(root):
     return sorted(map(str, (root / "shards").glob("*.tar")))
 
 
+def _index(folder):
+    subprocess.run([sys.executable, "-m", "shardflow", "index", folder], check=True)
+
+
+def _has_member_checksums(root):
+    return all("member_checksums" in msgpack.unpackb(Path(f"{path}.sfi").read_bytes()) for path in shard_paths(root))
+
+
 def write_shards(folder, make, count, per_shard):
     with wds.ShardWriter(str(folder / "%06d.tar"), maxcount=per_shard, verbose=0) as out:
         for i in range(count):
-            out.write({"__key__": f"{i:08d}", **make(i)})
-    subprocess.run([sys.executable, "-m", "shardflow", "index", folder], check=True)
+            out.write({"__key__": key(i), **make(i)})
+    _index(folder)
 
 
 def _files(folder, make, count, per_shard):
@@ -64,7 +82,6 @@ def _files(folder, make, count, per_shard):
 
 def _lmdb(folder, make, count, per_shard):
     import lmdb
-    import msgpack
     import orjson
 
     plain = {"json": orjson.dumps, "npy": np.ndarray.tobytes}
@@ -124,3 +141,6 @@ def build(root, workload, photos, forms=None):
             folder.mkdir(parents=True)
             write(folder, make, COUNTS[workload], PER_SHARD[workload])
             done.touch()
+    if workload == "photos" and not _has_member_checksums(root):  # the other workloads' samples are too small for them
+        print("indexing the photos again, for checksums of single members", file=sys.stderr)
+        _index(root / "shards")

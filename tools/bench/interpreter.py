@@ -13,7 +13,7 @@ class Interpreter:
 
     def __init__(self, package):
         self.name = package.name
-        self._package = package
+        self.package = package
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = package.start(__spec__.name, theirs.fileno(), pass_fds=[theirs.fileno()])
@@ -25,7 +25,7 @@ class Interpreter:
             result = self._connection.recv()
         except EOFError:
             sys.exit(f"a measurement failed on {self.name}")
-        self._package.check([self._process])
+        self.package.check([self._process])
         return result
 
     def close(self):

@@ -9,28 +9,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.minio import ENVIRONMENT, Minio
-from tests.support.servers import Relay
-from tools.bench import behaviour, data, packages, report, runtime, turns
+from tests.support.minio import ENVIRONMENT
+from tools.bench import behaviour, data, packages, report, runtime, slow_s3, turns, views
 from tools.bench.contenders import CASES, OWN, chosen
 from tools.bench.interpreter import Interpreter
 
 
-@contextlib.contextmanager
-def _slow_s3(root):
-    with (
-        tempfile.TemporaryDirectory(dir=root) as folder,
-        Minio(folder) as server,
-        Relay(server.port, latency=0.03, rate=50e6) as relay,
-    ):
-        os.environ.update(BENCH_URL=server.upload(root / "photos/shards"), BENCH_ENDPOINT=relay.url)
-        os.sync()
-        yield
-
-
 def _build(options, contests, workloads):
+    needed = {CASES[case][0] for case in contests}
+    if "views" in options.cases and views.needs_photos(options.only):
+        needed.add("photos")
     for workload in workloads:
-        if "behaviour" in options.cases or any(CASES[case][0] == workload for case in contests):
+        if "behaviour" in options.cases or workload in needed:
             has_peers = not OWN.issuperset(contests.get(workload, ()))
             data.build(options.folder / workload, workload, options.photos, None if has_peers else ["shards"])
     os.sync()  # or the kernel would be writing them out during the first passes
@@ -46,7 +36,7 @@ def _run_contests(options, contests, tree, commit):
             entries.append((name, tree))
             if commit and name in OWN:
                 entries.append((name, commit))
-        with _slow_s3(root) if case == "remote" else contextlib.nullcontext():
+        with slow_s3.serving(root) if case == "remote" else contextlib.nullcontext():
             by_package = turns.run_case(case, CASES[case][0], entries, root, options.passes)
         results[case] = by_package[tree.name]
         if commit and commit.name in by_package:
@@ -95,3 +85,5 @@ def run(options):
             _run_alone("behaviour", lambda interpreters: behaviour.measure(root, interpreters, workloads), versions)
         if "runtime" in options.cases:
             _run_alone("runtime", lambda interpreters: runtime.measure(root, interpreters, options.passes), versions)
+        if "views" in options.cases:
+            _run_alone("views", lambda interpreters: views.measure(options, interpreters, has_photos), versions)

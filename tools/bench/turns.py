@@ -43,9 +43,9 @@ def _cpu_seconds():
 
 
 def _contend(case, name, root, report):
-    from tools.bench import contenders, data, work
+    from tools.bench import contenders, data, view_contenders, work
 
-    workload, entrants = contenders.CASES[case]
+    workload, entrants = (contenders.CASES | view_contenders.CASES)[case]
     started, cpu = time.perf_counter(), _cpu_seconds()
     one_pass = entrants[name](workload, root / workload)
     while True:
@@ -57,7 +57,7 @@ def _contend(case, name, root, report):
             seconds = time.perf_counter() - started
         cpu_so_far = _cpu_seconds()
         result = {"rate": count / seconds, "cpu": (cpu_so_far - cpu) / count, "first": first}
-        expected = data.expected(workload)
+        expected = getattr(one_pass, "expected", None) or data.expected(workload)
         assert case == "writing" or count == expected[0], f"{name} gave {count} samples"
         assert total in (None, expected[1]), f"{name} gave other samples"
         cpu = cpu_so_far
@@ -134,7 +134,7 @@ class _Contender:
 
 def run_case(case, workload, entries, root, passes):
     """Each entry is a contender's name and a package. Gives the figures by package's name, and then by contender."""
-    from tools.bench.contenders import OWN
+    from tools.bench import contenders, view_contenders
 
     with contextlib.ExitStack() as stack:
         reports = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -145,9 +145,10 @@ def run_case(case, workload, entries, root, passes):
         for number in range(passes + 1):
             for entrant in entrants:
                 entrant.take_turn()
-                if entrant.name in OWN:
+                is_own = entrant.name in contenders.OWN or case in view_contenders.CASES
+                if is_own:
                     entrant.check_package()
-                who = f"{entrant.name} ({entrant.package.name})" if entrant.name in OWN else entrant.name
+                who = f"{entrant.name} ({entrant.package.name})" if is_own else entrant.name
                 print(f"{case}, pass {number}: {who}: {entrant.passes[-1]['rate']:,.0f}/s", file=sys.stderr)
         results = {}
         for entrant in entrants:
