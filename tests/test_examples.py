@@ -1,5 +1,6 @@
 """The examples on small data, and the container files as far as they go without an engine."""
 
+import contextlib
 import json
 import os
 import random
@@ -8,16 +9,21 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
+import pyarrow
+import pyarrow.parquet
+import torch
 import yaml
 
 import shardflow as sf
 from tests.conftest import require
 from tests.support.data import jpeg, numbered, write_tar
 from tests.support.minio import ROOT, free_port
-from tests.support.ranks import python, run, torchrun, torchrun_command
+from tests.support.ranks import cli, python, run, torchrun, torchrun_command
 
 
 def losses(result):
@@ -76,6 +82,121 @@ def test_image_text(tmp_path):
         (tmp_path / f"{shard:05d}_stats.json").write_text("{}")
     result = python("examples/image_text.py", f"{tmp_path}/{{00000..00002}}.tar", "--epochs", 5)
     assert losses(result)[-1] < losses(result)[0] and "['000000007', '000020007']" in result.stdout
+
+
+# Runs curate.py, and notes what each rank computes its loss on.
+WATCHED_CURATE = """
+import os, sys
+sys.path.insert(0, "examples")
+import curate, torch
+
+compute_loss = curate.compute_loss
+batches = []
+
+def watched(model, batch):
+    batches.append(batch)
+    return compute_loss(model, batch)
+
+curate.compute_loss = watched
+curate.main()
+torch.save(batches, f"{__file__}.{os.environ['RANK']}-of-{os.environ['WORLD_SIZE']}")
+"""
+
+
+def write_like_img2dataset(folder, shards, per_shard):
+    """Gives the score of each pair that was downloaded. The others have a row in the table, but no sample."""
+    scores = {}
+    for shard in range(shards):
+        rows = []
+        members = []
+        for i in range(per_shard):
+            key = f"{shard:05d}{i:04d}"
+            failed = (shard + i) % 5 == 0
+            rows.append(
+                {"key": key, "status": "failed_to_download" if failed else "success", "aesthetic": i * 7 % 10 + 0.5}
+            )
+            if not failed:
+                scores[key] = rows[-1]["aesthetic"]
+                fields = {"jpg": jpeg(int(key)), "txt": b"alt text", "json": json.dumps(rows[-1]).encode()}
+                members += [(f"{key}.{field}", data) for field, data in fields.items()]
+        write_tar(folder / f"{shard:05d}.tar", members)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{shard:05d}.parquet")
+        (folder / f"{shard:05d}_stats.json").write_text(json.dumps({"count": per_shard}))
+    return scores
+
+
+def kill_when(is_time, command, **options):
+    """SIGKILL for torchrun and for its ranks, which would outlive it."""
+    with psutil.Popen(command, cwd=ROOT, **options) as job:
+        try:
+            deadline = time.monotonic() + 120
+            while not is_time():
+                assert job.poll() is None and time.monotonic() < deadline
+                time.sleep(0.05)
+        finally:
+            for process in [job, *job.children(recursive=True)] if job.poll() is None else []:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+    assert job.returncode == -signal.SIGKILL
+
+
+def test_curate_from_downloads_to_resumed_training(tmp_path, minio, relay, monkeypatch):
+    scores = write_like_img2dataset(tmp_path / "pairs", shards=6, per_shard=40)
+    pairs = minio.upload(tmp_path / "pairs")
+    out = minio.bucket()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+    cli("index", pairs)
+
+    def shards_in_requests(method, pattern):
+        found = (re.search(pattern, path) for each, path in relay.requests if each == method)
+        return {int(match[1]) for match in found if match}
+
+    duplicates = list(scores)[::9]
+    chosen = sorted(key for key in scores if scores[key] > 5 and key not in duplicates)
+    rows = [f"{key},picture {key}\n" for key in reversed(chosen)]
+    (tmp_path / "captions.csv").write_text("key,caption\n" + "".join(rows))
+    (tmp_path / "duplicates.txt").write_text("\n".join(duplicates))
+    lists = ["--duplicates", tmp_path / "duplicates.txt", "--captions", tmp_path / "captions.csv"]
+    assert f"chose {len(chosen)} of {len(scores)}" in python("examples/curate.py", "choose", pairs, out, *lists).stdout
+
+    # Storage turns each rank's last shard away, and the ranks keep trying, so the kill comes with four finished.
+    encode = ["examples/curate.py", "encode", pairs, out]
+    relay.fault = lambda request: 503 if re.search(r"/latents/shard-00000[45]", request.path) else None
+    kill_when(lambda: len(minio.fs.glob(f"{out}/latents/*.done")) == 4, torchrun_command(2, *encode))
+    relay.fault = lambda request: None
+    relay.requests.clear()
+    assert f"{len(chosen)} samples have latents" in torchrun(2, *encode).stdout
+    source_tar = r"/data/(\d+)\.tar(\?|$)"
+    assert shards_in_requests("GET", source_tar) == shards_in_requests("PUT", r"/latents/shard-(\d+)") == {4, 5}
+
+    relay.requests.clear()
+    (tmp_path / "watched.py").write_text(WATCHED_CURATE)
+    train = [tmp_path / "watched.py", "train", pairs, out, "--epochs", 1, "--batch-size", 4]
+    assert "saved in epoch 0" in torchrun(2, *train, "--stop-after", 4).stdout
+    assert torchrun(3, *train).stdout == "resumed in epoch 0 on 3 ranks\nfinished epoch 0\n"
+    assert shards_in_requests("GET", r"/latents/shard-(\d+)\.tar(\?|$)") and not shards_in_requests("GET", source_tar)
+
+    def batches_on(world_size):
+        paths = [tmp_path / f"watched.py.{rank}-of-{world_size}" for rank in range(world_size)]
+        return [batch for path in paths for batch in torch.load(path, "cpu")]
+
+    before = [key for batch in batches_on(2) for key in batch["__key__"]]
+    after = [key for batch in batches_on(3) for key in batch["__key__"]]
+    padding = -(len(chosen) - len(before)) % 3
+    assert len(set(before)) == len(before) == 2 * 4 * 4
+    assert sorted({*before, *after}) == chosen and len(before) + len(after) == len(chosen) + padding
+
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from curate import tokenize
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        encoder = torch.nn.Conv2d(3, 4, 8, stride=8)
+    for batch in batches_on(2) + batches_on(3):
+        for key, words, latent in zip(batch["__key__"], batch["txt"], batch["latent.npy"]):
+            image = sf.image.Normalize()(sf.image.CenterCrop(64)(jpeg(int(key))))
+            assert torch.allclose(latent.float(), encoder(image), atol=0.01)
+            assert torch.equal(words, tokenize(f"picture {key}"))
 
 
 def test_speech(tmp_path):
