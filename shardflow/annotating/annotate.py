@@ -135,13 +135,13 @@ def _jobs(recipe: Recipe, fn: Any, with_values: bool) -> list[Job]:
     """The batch size may change at a restart."""
     assert isinstance(recipe.source, IndexedSource)
     method = Fingerprint()
+    values = Fingerprint()
     method.add((recipe.options.seed, recipe.source.shards.fields))
     for operation in recipe.operations:
         for stage in (*operation.before, operation.collate) if isinstance(operation, Grouped) else (operation,):
-            add_stage(method, stage)
+            add_stage(method, values, stage)
     add_method(method, fn)
-    values = Fingerprint()
-    add_function(values, fn, with_values)
+    add_function(values, fn, with_values=True)
     return jobs_for(recipe.source.shards, method.hexdigest(), values.hexdigest() if with_values else "")
 
 

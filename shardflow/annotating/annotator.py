@@ -117,20 +117,25 @@ class Annotator:
 
     def _in_order_of(self, batch: Any, samples: list[int], keys: list[str]) -> list[int]:
         """The user's collate or map may have sorted the batch, or dropped some of it."""
-        if self._program.collated is not None:
+        if not any(stage.user and not stage.filters for stage in self._program.segments()[-1].stages):
             return samples
-        named = batch.get("__key__") if isinstance(batch, Mapping) else None
-        if isinstance(batch, list) and all(isinstance(item, Mapping) and "__key__" in item for item in batch):
-            named = [item["__key__"] for item in batch]
-        by_key = {keys[sample]: sample for sample in samples}
-        if isinstance(named, (list, tuple)) and len(by_key) == len(samples) and by_key.keys() >= set(map(str, named)):
-            return [by_key[key] for key in named]
-        if not self._warned and any(stage.user and not stage.filters for stage in self._program.segments()[-1].stages):
+        expected = [keys[sample] for sample in samples]
+        by_key = dict(zip(expected, samples))
+        named = _keys_in(batch, by_key)
+        if named is None and not self._warned:
             self._warned = True
             log.warning(
                 'annotate takes it that your collate or map keeps the order of a batch; if not, keep "__key__" in it'
             )
-        return samples
+        if named is None or named == expected:
+            return samples
+        if len(by_key) < len(samples) or len(set(named)) < len(named) or not by_key.keys() >= set(named):
+            raise ShardflowError(
+                f"annotate cannot tell which samples a batch holds: after your collate or map its keys are "
+                f'{named[:3]} and so on, where {expected[:3]} went in. Leave "__key__" as it is; where keys repeat, '
+                "also keep the order"
+            )
+        return [by_key[key] for key in named]
 
     def _apply(self, batch: Any, samples: list[int], keys: list[str]) -> list[dict[str, bytes]]:
         """The encoded fields of each of the batch's samples."""
@@ -148,6 +153,26 @@ class Annotator:
                 if value is not None:
                     row[field] = _encoded(field, value, keys[sample])
         return rows
+
+
+def _keys_in(batch: Any, known: Mapping[str, int]) -> list[str] | None:
+    """The batch's "__key__", or in a tuple, which has no names, the part that holds known keys."""
+    if isinstance(batch, Mapping):
+        if "__key__" in batch:
+            return list(map(str, batch["__key__"]))
+        parts = list(batch.values())
+    elif isinstance(batch, (list, tuple)):
+        if batch and all(isinstance(item, Mapping) and "__key__" in item for item in batch):
+            return [str(item["__key__"]) for item in batch]
+        rows = batch if all(isinstance(item, tuple) for item in batch) else ()
+        parts = [*batch, *zip(*rows)]
+    else:
+        return None
+    for part in parts:
+        is_sequence = isinstance(part, (list, tuple, np.ndarray)) and getattr(part, "ndim", 1) == 1 and len(part)
+        if is_sequence and all(isinstance(key, str) and key in known for key in part):
+            return list(map(str, part))
+    return None
 
 
 def _columns(result: Any, count: int) -> dict[str, Sequence[Any]]:

@@ -70,6 +70,7 @@ class ShardSet:
         self.keep = None if self.fields is None else frozenset(field_names(self.fields)).__contains__
         self.storage, self.limits, self.verify = Storage(storage_options, retry_deadline), limits, verify
 
+        self.quiet = quiet
         self.view: View | None = None
         self.sides: list[ShardSet] = []  # each with its shards in the order of these
         skip_missing = one_of(missing, "missing", ("raise", "skip")) == "skip"
@@ -78,7 +79,7 @@ class ShardSet:
         self._find(source, index, skip_missing, check, quiet or needs_index)
         if needs_index:
             self.require_index("a view" if view else "a join")
-        self.sides = [self._open_side(side, check) for side in joined]
+        self.sides = [self._open_side(side, check, skip_missing) for side in joined]
         if view is not None:
             found = read_view(self.storage, urls.normalize(view), limits)
             self.view = found.fitted(self.table, self.name, skip_missing)
@@ -104,9 +105,9 @@ class ShardSet:
             advice = "" if "`shardflow index" in self._obstacle else ". `shardflow index` gives plain TARs one"
             raise ShardError(f"{self.name}: {purpose} needs an index, and there is none: {self._obstacle}{advice}")
 
-    def _open_side(self, source: Location, check: bool) -> "ShardSet":
+    def _open_side(self, source: Location, check: bool, skip_missing: bool) -> "ShardSet":
         side = copy.copy(self)
-        side._find(source, "auto", False, check, quiet=True)
+        side._find(source, "auto", skip_missing, check, quiet=True)
         side.require_index("a side set")
         numbers = sides.match_shards(self.table, self.name, side.table, side.name)
         if not np.array_equal(numbers, np.arange(len(side.table.shards))):

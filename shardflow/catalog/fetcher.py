@@ -16,6 +16,7 @@ import numpy as np
 
 from shardflow.archive.block import MISMATCH, Block, Spans
 from shardflow.archive.gathering import Gathering
+from shardflow.archive.grouping import RESERVED, find_field
 from shardflow.archive.index import Index
 from shardflow.catalog.dataset import ShardSet, say_once
 from shardflow.catalog.reader import INDEXED_SAMPLES, Reader
@@ -80,6 +81,7 @@ class Fetcher:
         self._storage = shards.storage.scoped(stop, counts)
         self._chosen: Recent[Chosen] = Recent(indexed_samples)
         self._places: Recent[_Places] = Recent(indexed_samples)
+        self._judged = -1  # the latest shard whose fields were compared with the wanted ones
         narrow = (lambda shard: self.chosen(shard).numbers) if shards.view else None
         self.readers = [Reader(layer, stop, counts, indexed_samples, narrow) for layer in (shards, *shards.sides)]
 
@@ -133,8 +135,9 @@ class Fetcher:
 
     def request(self, shard: int, rows: np.ndarray, step: int, diagnose: bool = True) -> Request:
         """The disk cache holds `step` rows together. With `diagnose`, a stale index is an error, not bad samples."""
-        if self.shards.keep:
-            self._warn_of_old_index(shard)
+        if self.shards.keep and shard != self._judged:
+            self._judged = shard
+            self._warn_of_fields(shard)
         if self._reads_plain_runs(shard):
             return _Run(self.readers[0], shard, rows, step, diagnose)
         if self.shards.cache and self.shards.view and self.chosen(shard).weights is not None:
@@ -158,14 +161,16 @@ class Fetcher:
             for i in range(len(block)) if picks is None else picks.tolist():
                 yield block.failures.get(i) or block.row(i)
 
-    def _warn_of_old_index(self, shard: int) -> None:
+    def _warn_of_fields(self, shard: int) -> None:
         keep = self.shards.keep
         assert keep
         index = self.index(shard)
-        if all(map(keep, index.unskippable_fields)):
-            return
-        joined = {field for reader in self.readers[1:] for field in reader.index(shard).fields}
-        if any(keep(field) and field not in joined for field in index.fields):
+        joined = [field for reader in self.readers[1:] for field in reader.index(shard).fields]
+        for spec in () if self.shards.quiet else self.shards.fields or ():
+            if spec not in RESERVED and not find_field(spec, [*index.fields, *joined]):
+                say_once(f'{self.shards.name}: fields= names "{spec}", which some shard does not have at all')
+        reads_source = any(keep(field) and field not in joined for field in index.fields)
+        if reads_source and not all(map(keep, index.unskippable_fields)):
             say_once(
                 f"{self.shards.name}: large fields that fields= leaves out are read all the same, since the index has "
                 "no checksums of single members; `shardflow index` adds them"

@@ -30,10 +30,15 @@ def _by_content(source: Table, source_name: str, side: Table, side_name: str) ->
         return np.arange(len(side.shards))
     places = {content: place for place, content in enumerate(side.sources)}
     new = sum(content not in places for content in source.contents)
-    if new and places.keys() <= set(source.contents):
+    if new and side.sources == source.contents[: len(side.sources)]:
         raise ShardError(
             f"{side_name}: this side set was made before {source_name} grew by {new:,} of its "
             f"{len(source.shards):,} shards; {_RUN_AGAIN}, which adds only those"
+        )
+    if new and places.keys() <= set(source.contents):
+        raise ShardError(
+            f"{side_name}: this side set lacks {new:,} of the {len(source.shards):,} shards of {source_name}; "
+            f"{_RUN_AGAIN}, with overwrite if those were not there then"
         )
     if new:
         raise ShardError(

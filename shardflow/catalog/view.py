@@ -1,8 +1,10 @@
 """Views: which samples of a data set to read, and how often. docs/formats.md describes their two files."""
 
 import codecs
+import itertools
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,6 +47,12 @@ class Chosen:
     def dumps(self) -> bytes:
         weights = {} if self.weights is None else {"weights": narrow(self.weights)}
         return msgpack.packb({"numbers": narrow(self.numbers), **weights})
+
+
+def _told_apart(contents: list[str]) -> list[tuple[str, int]]:
+    """Shards with the same bytes are numbered."""
+    seen: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return [(content, next(seen[content])) for content in contents]
 
 
 def record_hash(record: bytes) -> str:
@@ -99,20 +107,22 @@ class View:
         return view
 
     def _reordered(self, table: Table, source_name: str, may_lack_shards: bool) -> "View":
-        places = {content: place for place, content in enumerate(self.contents)}
-        new = sum(content not in places for content in table.contents)
-        gone = len(places.keys() - set(table.contents))
+        places = {shard: place for place, shard in enumerate(_told_apart(self.contents))}
+        wanted = _told_apart(table.contents)
+        new = sum(shard not in places for shard in wanted)
+        gone = len(places.keys() - set(wanted))
         if new and not gone:
+            appended = self.contents == table.contents[: len(self.contents)]
             raise ShardError(
                 f"{self.name}: this view was made before {source_name} grew by {new:,} of its "
-                f"{len(table.shards):,} shards; {_RUN_AGAIN}, with the same options"
+                f"{len(table.shards):,} shards; {_RUN_AGAIN}, with {'the same options' if appended else 'overwrite'}"
             )
         if new or (gone and not may_lack_shards):
             raise ShardError(
                 f"{self.name}: this is a view of other data. It was made for {self.source}, and {source_name} has "
                 f"{table.identity()}; read it with the shards that it was made for, or {_RUN_AGAIN}"
             )
-        order = [places[content] for content in table.contents]
+        order = [places[shard] for shard in wanted]
         arrays = {
             name: getattr(self, name)[order] for name in ("samples", "items", "sizes", "portions", "offsets", "lengths")
         }

@@ -96,7 +96,8 @@ def _warnings(shards: ShardSet, tally: _Tally) -> list[str]:
     if len(sizes) and max(sizes[-1], table.sizes[-1]) > 4 * sizes[0] > 0:
         effect = "harmless with an index" if table.indexed else "streaming ranks will get unequal shares"
         found.append(f"uneven shards, from {format_size(sizes[0])} to {format_size(table.sizes.max())}: {effect}")
-    if tally.samples and (overhead := 1 - tally.payload.total() / max(1, tally.tar_bytes)) > 0.5:
+    derived = shards.view or shards.sides or any(table.sources)  # which go by single samples
+    if tally.samples and not derived and (overhead := 1 - tally.payload.total() / max(1, tally.tar_bytes)) > 0.5:
         found.append(
             f"TAR overhead is {overhead:.0%} of the bytes: put many records in one jsonl field, and use flat_map"
         )

@@ -111,7 +111,10 @@ def attach(
     own = everything[part[0] :: part[1]] if part else everything
     waiting, kept = (list(own), []) if overwrite else side_set.survey(own, jobs, append)
     if not waiting:
-        return Attached.of(side_set.finish(), [])
+        done = Attached.of(side_set.finish(), [])
+        if done.missing and not (keeps or kept or view):
+            raise ShardflowError(f"{values.name}: it has nothing for {done.missing:,} samples. {_KEEP}")
+        return done
     with Database(parse_size(memory, "memory")) as database:
         listing, path = values.spool(database)
         matcher = Matcher(database, shards, sorted(set(everything) - set(kept)), digits)

@@ -58,6 +58,9 @@ class Database:
             }
         )
         self.rows("SET enable_progress_bar = false")
+        self.rows("SET ieee_floating_point_ops = false")  # so 0 / 0 is empty, and not a NaN that is above every bound
+        with contextlib.suppress(QueryError):  # before 2.0 there is no such setting, and no such error
+            self.rows("SET error_on_division_by_zero = false")
 
     def __enter__(self) -> "Database":
         return self

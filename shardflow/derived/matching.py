@@ -114,7 +114,7 @@ class Matcher:
                     f"{name}: none of its keys is a sample's. It has keys such as {an_unused!r}, and "
                     f"{self._shards.name} such as {first_missing!r}"
                 )
-        if unused:
+        if unused and not self._shards.view:
             log.warning("%s: keys that match no sample: %s, such as %r", name, f"{unused:,}", an_unused)
         if twice:
             log.warning("%s: keys that came twice: %s, such as %r; the first row counts", name, f"{twice:,}", a_twice)

@@ -49,7 +49,7 @@ class Metadata:
                     yield from self._sound(shard_rows)
                     advance(1)
 
-            staged = stage_objects(database, rows())
+            staged = stage_objects(database, rows(), self._shards.name)
         return f"(SELECT *, {quote_name(KEY)} AS key FROM {staged})"
 
     def _sound(self, rows: list[dict[str, Any] | Failure]) -> Iterator[dict[str, Any]]:

@@ -12,6 +12,7 @@ from shardflow.errors import ShardflowError
 
 log = logging.getLogger("shardflow")
 
+_PASSES = quote_name("shardflow passes")
 _DEFAULTS = {"where": "true", "weight": "1", "balance": "''"}
 _TYPES = {"where": "BOOLEAN", "weight": "DOUBLE", "balance": "VARCHAR"}
 
@@ -62,8 +63,10 @@ class Query:
                 database.rows(f"DESCRIBE SELECT {expressions[option]} FROM {rows}")
         with self._blaming(self.texts, name, names):
             result = database.store(
-                f"SELECT {quote_name(KEY)} AS key, {position}{expressions['where']} AS passes, "
-                f"{expressions['weight']} AS weight, {expressions['balance']} AS label FROM {rows}"
+                f"SELECT {quote_name(KEY)} AS key, {position}{_PASSES} AS passes, "
+                f"CASE WHEN {_PASSES} THEN {expressions['weight']} END AS weight, "
+                f"CASE WHEN {_PASSES} THEN {expressions['balance']} END AS label "
+                f"FROM (SELECT *, {expressions['where']} AS {_PASSES} FROM {rows})"
             )
         ((unknown, key),) = database.rows(f"SELECT count(*), min(key) FROM {result} WHERE passes IS NULL")
         if unknown:

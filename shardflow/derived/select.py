@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import numbers
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -73,6 +74,9 @@ def select(
     format, options: for `table`, as in `sf.write`.
     """
     given = {"where": where, "weight": weight, "balance": balance}
+    for option, text in given.items():
+        if not isinstance(text, (str | numbers.Real | None) if option == "weight" else (str | None)):
+            raise TypeError(f"{option} takes one column or SQL expression, not {text!r}")
     query = Query({option: str(text) for option, text in given.items() if text is not None})
     reads_metadata = bool(query.texts) and table is None
     has_keys = not (table is None and keys is None and exclude is None)

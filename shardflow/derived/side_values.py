@@ -1,6 +1,7 @@
 """The values that `attach` is given, from tables or from other shards. They wait in a local file for their turn."""
 
 import itertools
+import math
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -78,8 +79,8 @@ def open_values(
     """It adds to `job` all that the values depend on."""
     if not isinstance(fields, Mapping | None):
         fields = {name: name for name in ([fields] if isinstance(fields, str) else fields)}
-    if fields is not None and (not fields or len(set(map(field_name, fields))) < len(fields)):
-        raise ValueError(f"fields= must name one or more fields, each once, not {dict(fields)}")
+    if fields is not None:
+        _check_names(fields)
     job.add((on, fields, sorted(options.items())))
     if format == "tar" or (not format and _is_shards(side, context)):
         if on != "key":
@@ -88,44 +89,56 @@ def open_values(
         tars = Tars(side, context, **options)
         tars.describe(job)
         keeps_labels = fields is None or fields.get("cls") == "cls"
-        batches = lambda: _from_shards(tars, fields)  # noqa: E731
-        return Values(tars.name, batches, _FromShards(fields), tars.classes if keeps_labels else None)
+        taking = _FromShards(fields)
+        return Values(tars.name, lambda: taking.batches(tars), taking, tars.classes if keeps_labels else None)
 
     reading = {name: value for name, value in options.items() if name in ("header", "delimiter", "encoding")}
     if unknown := options.keys() - {*reading, "labels", "dtype"}:
         raise ValueError(f"the option {min(unknown)!r} does not apply to a table that is attached")
     table = tables.open_table(side, format, context, reading)
     key = tables.key_column(table, on)
-    if fields is None and not (fields := {name: name for name in table.names if name != key}):
+    if fields is None and not (fields := {name: name for name in table.all_names() if name != key}):
         raise ShardflowError(f"{table.name}: it has no column but {key!r}, so there is nothing to attach")
+    _check_names(fields)
     table = tables.open_table(side, format, context, options | {"fields": fields})
     table.describe(job)
     convert = _FromTable.of(table)
     return Values(table.name, lambda: _from_table(table, key, convert.columns), convert, table.classes)
 
 
-def _from_shards(tars: Tars, fields: Mapping[str, str] | None) -> Iterator[tuple[list[Any], Iterable[Any]]]:
-    for sample in tars.items():
-        if isinstance(sample, Failure):
-            raise SampleError(str(sample))
-        if isinstance(sample, Skip):
-            continue
-        present = {name: value for name, value in sample.items() if name not in (*RESERVED, MISSING)}
-        if fields is not None:
-            found = {field_name(new): find_field(old, present) for new, old in fields.items()}
-            present = {new: present[old] for new, old in found.items() if old}
-        if MISSING not in sample:
-            yield readable_keys([sample["__key__"]]), [present]
+def _check_names(fields: Mapping[str, Any]) -> None:
+    if not fields or len(set(map(field_name, fields))) < len(fields):
+        raise ValueError(f"fields= must name one or more fields, each once in lower case, not {list(fields)}")
 
 
-@dataclass
 class _FromShards:
-    """Converts what `_from_shards` gave."""
+    """Takes the fields of other shards' samples."""
 
-    fields: Mapping[str, str] | None
+    def __init__(self, fields: Mapping[str, str] | None) -> None:
+        self._fields = fields and {field_name(new): old for new, old in fields.items()}
+        self._seen: dict[str, None] = {}
+
+    def batches(self, tars: Tars) -> Iterator[tuple[list[Any], Iterable[Any]]]:
+        for sample in tars.items():
+            if isinstance(sample, Failure):
+                raise SampleError(str(sample))
+            if isinstance(sample, Skip) or MISSING in sample:
+                continue
+            present = {name: value for name, value in sample.items() if name not in RESERVED}
+            self._seen.update(dict.fromkeys(present))
+            if self._fields:
+                found = {new: find_field(old, present) for new, old in self._fields.items()}
+                present = {new: present[old] for new, old in found.items() if old}
+            yield readable_keys([sample["__key__"]]), [present]
+        if absent := [old for old in (self._fields or {}).values() if not find_field(old, self._seen)]:
+            raise ShardflowError(
+                f'{tars.name}: no sample of these shards has the field "{absent[0]}"; they have '
+                f"{', '.join(list(self._seen)[:30])}. For tables beside shards, name their files or their format"
+            )
 
     def __call__(self, key: str, value: dict[str, bytes]) -> tuple[dict[str, bytes], str | None]:
-        return value, next((name for name in self.fields or () if field_name(name) not in value), None)
+        """Only once all `batches` have been read."""
+        return value, next((name for name in self._fields or self._seen if name not in value), None)
 
 
 def _from_table(table: Table, key: str, columns: list[str] | None) -> Iterator[tuple[list[Any], Iterable[Any]]]:
@@ -171,4 +184,6 @@ class _FromTable:
 
     def _is_empty(self, field: str, cell: Any) -> bool:
         """In a CSV file an empty caption is still a caption."""
+        if isinstance(cell, float) and math.isnan(cell):
+            return base.extension(field) != "npy"
         return cell is None or (self.load.text_cells and cell == "" and base.extension(field) not in base.TEXT)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shardflow.catalog import patterns
+from shardflow.derived.column_types import JsonType, typed_cells
 from shardflow.derived.database import ROWS_AT_ONCE, Database, Stored, arrow, quote_name, quote_text
 from shardflow.derived.matching import readable_keys
 from shardflow.errors import NotFound, ShardflowError
@@ -16,12 +17,12 @@ from shardflow.storage import urls
 from shardflow.writer.sources import FORMATS, check_options, format_by_name
 from shardflow.writer.sources.base import Context
 from shardflow.writer.sources.columns import resolve
-from shardflow.writer.sources.tables import Csv, Parquet, Table, open_file
+from shardflow.writer.sources.tables import Csv, NoRows, Parquet, Table, open_file
 
 TABLES = ("parquet", "csv", "tsv", "jsonl")
 KEY = "shardflow key"  # a staged table's keys as text, beside the column that they came from
 
-_LARGEST_ROW = 64 << 20
+_LARGEST_ROW = 16 << 20  # of the columns that a query mentions
 
 Mentioned = Callable[[str], bool]  # whether a query may use the column of that name
 
@@ -70,6 +71,8 @@ def key_texts(cells: Iterable[Any]) -> list[str | None]:
 
 
 def _key_text(cell: Any) -> str:
+    if isinstance(cell, float) and cell.is_integer():  # as an integer column with a gap leaves pandas
+        return str(int(cell))
     return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
 
 
@@ -79,46 +82,49 @@ def stage_table(database: Database, table: Table, on: str, mentioned: Mentioned)
         return _stage_parquet(database, table, on, mentioned)
     if isinstance(table, Csv):
         return _stage_csv(database, table, on, mentioned)
-    return stage_objects(database, (_pruned(row.cells, on, mentioned) for row in table.sound_rows()))
+    return stage_objects(database, (_pruned(row.cells, on, mentioned) for row in table.sound_rows()), table.name)
 
 
 def _pruned(cells: dict[str, Any], on: str, mentioned: Mentioned) -> dict[str, Any]:
     return {KEY: key_texts([cells.get(on)])[0], **{name: cell for name, cell in cells.items() if mentioned(name)}}
 
 
-def stage_objects(database: Database, rows: Iterable[dict[str, Any]]) -> str:
+def _refuse_twins(names: Iterable[str], table: str) -> None:
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(name.lower(), name)) != name:
+            raise ShardflowError(f"{table}: SQL cannot tell the columns {other!r} and {name!r} apart; rename one")
+
+
+def stage_objects(database: Database, rows: Iterable[dict[str, Any]], table: str) -> str:
+    types = JsonType()
     with database.new_file("jsonl") as file:
         for row in rows:
-            # A prefix, or keys that look like dates or UUIDs would be rewritten as such.
-            file.write(encode("json", {**row, KEY: "_" + row[KEY]} if row.get(KEY) else row) + b"\n")
-    staged = (
-        f"read_json({quote_text(file.name)}, format='newline_delimited', records=true, sample_size=-1, "
-        f"map_inference_threshold=-1, field_appearance_threshold=0, maximum_object_size={_LARGEST_ROW}, "
-        "hive_partitioning=false)"
+            file.write(encode("json", types.admit(row)) + b"\n")
+    if not types.members:
+        raise ShardflowError(f"{table}: there is no sample to choose from")
+    _refuse_twins(types.members, table)
+    columns = ", ".join(f"{quote_text(name)}: {quote_text(kind.sql())}" for name, kind in types.members.items())
+    return (
+        f"read_json({quote_text(file.name)}, format='newline_delimited', columns={{{columns}}}, "
+        f"maximum_object_size={_LARGEST_ROW}, hive_partitioning=false)"
     )
-    key = quote_name(KEY)
-    return _typed(database, f"SELECT * REPLACE (substr({key}::VARCHAR, 2) AS {key}) FROM {staged}")
-
-
-def _typed(database: Database, query: str) -> str:
-    """Finding a text file's types takes a pass over it, so that is done only once."""
-    return f"read_parquet({quote_text(database.store(query).path)}, hive_partitioning=false)"
 
 
 def _stage_csv(database: Database, table: Table, on: str, mentioned: Mentioned) -> str:
-    names = list(filter(mentioned, table.names))
+    names = list(filter(mentioned, table.all_names()))
+    _refuse_twins(names, table.name)
     with database.new_file("csv", "w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow([KEY, *names])
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n")
         for columns in table.batches([on, *names]):
             writer.writerows(zip(*columns))
-    # Dates stay text, since 01/02/2024 would be a guess.
-    staged = (
-        f"read_csv({quote_text(file.name)}, header=true, delim=',', quote='\"', escape='\"', new_line='\\r\\n', "
-        f"skip=0, comment='', sample_size=-1, types={{{quote_text(KEY)}: 'VARCHAR'}}, hive_partitioning=false, "
-        "auto_type_candidates=['BOOLEAN', 'BIGINT', 'DOUBLE', 'VARCHAR'])"
+    texts = ", ".join(f"{quote_text(name)}: 'VARCHAR'" for name in (KEY, *names))
+    rows = (
+        f"read_csv({quote_text(file.name)}, auto_detect=false, header=false, columns={{{texts}}}, delim=',', "
+        f"quote='\"', escape='\"', new_line='\\n', max_line_size={_LARGEST_ROW}, buffer_size={2 * _LARGEST_ROW}, "
+        "hive_partitioning=false)"
     )
-    return _typed(database, f"SELECT * FROM {staged}")
+    return f"(SELECT {', '.join([quote_name(KEY), *typed_cells(database, rows, names)])} FROM {rows})"
 
 
 def _stage_parquet(database: Database, table: Parquet, on: str, mentioned: Mentioned) -> str:
@@ -127,11 +133,20 @@ def _stage_parquet(database: Database, table: Parquet, on: str, mentioned: Menti
         with table.open_parquet(url, [on]) as file:
             fields = [field for field in file.schema_arrow if mentioned(field.name)]
             names = [field.name for field in fields]
+            _refuse_twins(names, table.name)
             schema = arrow().schema([(KEY, arrow().string()), *fields])
             batches = file.iter_batches(ROWS_AT_ONCE, columns=list({on: None, **dict.fromkeys(names)}))
-            columns = ([batch[on].cast(arrow().string()), *(batch[name] for name in names)] for batch in batches)
+            columns = ([_as_text(batch[on]), *(batch[name] for name in names)] for batch in batches)
             paths.append(quote_text(database.store_batches(schema, columns).path))
     return f"read_parquet([{', '.join(paths)}], union_by_name=true, hive_partitioning=false)"
+
+
+def _as_text(keys: Any) -> Any:
+    """As `key_texts` does, and where the two agree, without a Python object for each."""
+    types = arrow("types")
+    if types.is_string(keys.type) or types.is_large_string(keys.type) or types.is_integer(keys.type):
+        return keys.cast(arrow().string())
+    return key_texts(keys.to_pylist())
 
 
 def stage_keys(database: Database, keys: Any, on: str | int, context: Context) -> Stored:
@@ -139,11 +154,21 @@ def stage_keys(database: Database, keys: Any, on: str | int, context: Context) -
     if not isinstance(keys, (str, os.PathLike)):
         batches = _listed_keys(keys)
     elif all(format_by_name(urls.split(url)[1]) in TABLES for url in _files(keys, context)):
-        table = open_table(keys, None, context, {})
-        batches = (key_texts(cells) for (cells,) in table.batches([key_column(table, on)]))
+        batches = _keys_in_table(keys, on, context)
     else:
         batches = _in_batches(_lines(_files(keys, context), context))
     return database.store_batches(arrow().schema([("key", arrow().string())]), ([batch] for batch in batches))
+
+
+def _keys_in_table(source: Any, on: str | int, context: Context) -> Iterator[list[Any]]:
+    try:
+        table = open_table(source, None, context, {})
+    except NoRows as error:
+        if error.header and on not in error.header:  # its one line may be a key
+            raise
+        return
+    for (cells,) in table.batches([key_column(table, on)]):
+        yield key_texts(cells)
 
 
 def _in_batches(values: Iterable[Any]) -> Iterator[list[Any]]:
@@ -152,9 +177,16 @@ def _in_batches(values: Iterable[Any]) -> Iterator[list[Any]]:
         yield batch
 
 
+def _can_be_key(key: Any) -> bool:
+    """Truth values are a mask that was given by mistake."""
+    if isinstance(key, (str, os.PathLike)):
+        return True
+    return hasattr(key, "__index__") and not isinstance(key, bool) and "bool" not in str(getattr(key, "dtype", ""))
+
+
 def _listed_keys(keys: Iterable[Any]) -> Iterator[list[Any]]:
     for batch in _in_batches(keys):
-        if wrong := [key for key in batch if not isinstance(key, (str, os.PathLike)) and not hasattr(key, "__index__")]:
+        if wrong := list(itertools.filterfalse(_can_be_key, batch)):
             raise TypeError(f"a key is text or an integer, not {wrong[0]!r}")
         yield readable_keys([str(int(key)) if hasattr(key, "__index__") else str(key) for key in batch])
 

@@ -85,6 +85,8 @@ class ViewWriter:
 
     def _check(self) -> None:
         columns = self.columns
+        if sum(columns["samples"]) and not sum(columns["items"]):
+            raise ShardflowError(f"{self._shards.name}: the weights add up to less than one sample; scale them up")
         if not sum(columns["items"]):
             raise ShardflowError(f"{self._shards.name}: no sample is chosen, so no view is written")
         if unseen := sum(samples for samples, items in zip(columns["samples"], columns["items"]) if not items):

@@ -20,8 +20,10 @@ _LOG_EVERY = 60.0
 _VERIFY = "`shardflow verify --decode` lists every bad sample"
 
 
-def refuse(failure: Failure) -> SampleError:
-    return SampleError(f'{failure}. Pass errors="replace" or "skip" to train on; {_VERIFY}')
+def refuse(failure: Failure, program: Program) -> SampleError:
+    return SampleError(
+        f'{failure}. {program.source.explain(failure)}Pass errors="replace" or "skip" to train on; {_VERIFY}'
+    )
 
 
 def check_total(failures: Sequence[Failure], counts: Counter[str], most: int | float) -> None:

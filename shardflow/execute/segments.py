@@ -105,7 +105,7 @@ class SegmentNode(Node):
         parts = [landed.chunk] if places else []
         for place, failure, policy in landed.bad:
             if policy == "raise":
-                raise failures.refuse(failure)
+                raise failures.refuse(failure, self._runner.program)
             self._resources.failures.spend(failure, self._runner.program, inputs.addresses[place])
             if policy == "replace":
                 parts.append(self._replacement(inputs.addresses[place], failure))

@@ -25,6 +25,8 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _array(value: Any) -> np.ndarray:
+    if _is_tensor(value) and value.dtype == sys.modules["torch"].bfloat16:
+        raise TypeError("NumPy has no bfloat16; convert it with .float() or .half(), or store it in a pth field")
     return value.numpy(force=True) if _is_tensor(value) else np.asarray(value)
 
 

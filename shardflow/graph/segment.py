@@ -19,6 +19,8 @@ from shardflow.pools.threads import Report
 
 T = TypeVar("T")
 
+NO_SUCH_FIELD = "there is no such field"
+
 
 class Bad(NamedTuple):
     """Why a stage could not treat an item."""
@@ -110,7 +112,7 @@ def own_key(item: Any) -> str | None:
 def missing_field(spec: str, present: Iterable[Any]) -> Bad:
     seen = [str(name) for name in present if name not in ("__key__", "__url__")]
     rule = f" ({DOT_RULE})" if any("." in name for name in seen) else ""
-    return Bad(spec, f"there is no such field; the sample has {', '.join(seen) or 'none'}{rule}")
+    return Bad(spec, f"{NO_SUCH_FIELD}; the sample has {', '.join(seen) or 'none'}{rule}")
 
 
 def by_layout(

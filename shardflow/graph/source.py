@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from shardflow.errors import Failure
 from shardflow.graph.node import Node
 from shardflow.graph.resharding import Resharding
 from shardflow.graph.segment import Stage
@@ -73,6 +74,10 @@ class Source:
     def saved_children(self, state: State) -> dict[str, tuple[dict[str, str], States]]:
         """The signature and the states of each of its `recipes`, as they lie in its own state."""
         return {}
+
+    def explain(self, failure: Failure) -> str:
+        """A sentence on the likely cause of a bad sample, if it knows of one."""
+        return ""
 
     def first_stages(self, options: "Options") -> Sequence[Stage]:
         """Per-item stages that come before the user's, for work that belongs in the pool."""

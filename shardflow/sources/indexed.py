@@ -8,8 +8,10 @@ import numpy as np
 
 from shardflow.batches.chunk import Address, Chunk
 from shardflow.catalog.dataset import ShardSet
+from shardflow.errors import Failure
 from shardflow.graph.memory import Allowance
 from shardflow.graph.node import Node
+from shardflow.graph.segment import NO_SUCH_FIELD
 from shardflow.graph.source import Opener, SourceSetting
 from shardflow.graph.states import State
 from shardflow.plan import split
@@ -30,6 +32,12 @@ class IndexedSource(ShardSource, SizedSource):
         super().__init__(shards, block_bytes, window_bytes)
         self.size = int(shards.item_counts.sum())
         self.growing = growing
+
+    def explain(self, failure: Failure) -> str:
+        partial = [side.name for side in self.shards.sides if side.table.missing.any()]
+        if not partial or not failure.cause.startswith(NO_SUCH_FIELD):
+            return ""
+        return f"{partial[-1]} has no value for some samples; if it was made for a view, read through that. "
 
     def portions(self, shard_count: int | None) -> Portions:
         return self.shards.portions(shard_count)

@@ -1,12 +1,13 @@
 """Recognizing the work of an `annotate`, on every rank and after a restart: its code, and its models' weights."""
 
+import itertools
 import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardflow.writer.fingerprint import Fingerprint
-from shardflow.writer.function_fingerprint import FUNCTIONS, parts_of
+from shardflow.writer.function_fingerprint import FUNCTIONS, add_function, parts_of
 
 _WEIGHTS_SEEN = 64  # of each parameter
 
@@ -14,12 +15,12 @@ _WEIGHTS_SEEN = 64  # of each parameter
 def add_method(fingerprint: Fingerprint, function: Any) -> None:
     """No other bound value counts, since a rank's number or device is often among them."""
     unseen = [function, *parts_of(function)]
-    met: list[Any] = []
+    met: dict[int, Any] = {}
     while unseen:
         value = unseen.pop()
-        if any(value is other for other in met):
+        if id(value) in met:
             continue
-        met.append(value)
+        met[id(value)] = value
         if isinstance(value, types.CodeType):
             fingerprint.add_detail(value)
         elif isinstance(value, tuple):
@@ -27,8 +28,10 @@ def add_method(fingerprint: Fingerprint, function: Any) -> None:
         elif _is_model(value):
             _add_weights(fingerprint, value)
         elif isinstance(value, FUNCTIONS):
-            unseen += [*parts_of(value), *filter(_is_model, _named_by(value))]
-        elif value is function:
+            unseen += [*parts_of(value), *_named_by(value)]
+        elif isinstance(value, (list, dict)):
+            unseen += filter(_is_model, itertools.islice(value.values() if isinstance(value, dict) else value, 64))
+        elif not isinstance(value, (type, types.ModuleType)):  # such as a diffusers pipeline
             unseen += filter(_is_model, getattr(value, "__dict__", {}).values())
 
 
@@ -37,27 +40,37 @@ def _is_model(value: Any) -> bool:
 
 
 def _named_by(function: Any) -> list[Any]:
-    """A function's globals, or a method's object."""
-    if isinstance(function, types.FunctionType):
-        return [function.__globals__.get(name) for name in function.__code__.co_names]
-    return [getattr(function, "__self__", None)]
+    """A method's object, or the globals that a function uses, apart from other modules' functions."""
+    if not isinstance(function, types.FunctionType):
+        return [getattr(function, "__self__", None)]
+    values = [function.__globals__.get(name) for name in _names_in(function.__code__)]
+    return [
+        each for each in values if not isinstance(each, types.FunctionType) or each.__module__ == function.__module__
+    ]
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [name for value in code.co_consts if isinstance(value, types.CodeType) for name in _names_in(value)]
+    return [*code.co_names, *inner]
 
 
 def _add_weights(fingerprint: Fingerprint, model: Any) -> None:
     for parameter in model.parameters():
         try:
-            fingerprint.add(parameter.detach().flatten()[:_WEIGHTS_SEEN])
+            weights = parameter.detach().flatten()
+            fingerprint.add(weights[:: len(weights) // _WEIGHTS_SEEN + 1])
         except (RuntimeError, ValueError, TypeError, NotImplementedError):  # lazy, offloaded or quantized
             fingerprint.add(None)
 
 
-def add_stage(fingerprint: Fingerprint, stage: Any) -> None:
-    """Its text, and that of its decoders and transforms, which shows their sizes."""
+def add_stage(fingerprint: Fingerprint, values: Fingerprint, stage: Any) -> None:
+    """Its text, and that of its decoders and transforms, which shows their sizes. Bound values go to `values`."""
     fingerprint.add(repr(stage))
     for function in _callables(vars(stage).values()):
         fingerprint.add(re.sub(r"0x[0-9a-f]+", "", repr(function)))
         if isinstance(function, FUNCTIONS):
             add_method(fingerprint, function)
+            add_function(values, function, with_values=True)
 
 
 def _callables(values: Iterable[Any]) -> Iterator[Any]:

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import types
 
+import numpy as np
 import pytest
 import torch
 
 import shardflow as sf
-from tests.support.data import contents, damage
+from tests.support.data import contents, damage, write_tar
 from tests.support.ranks import run_ranks
 from tests.support.views import described, grow
 
@@ -124,6 +126,7 @@ def test_a_collate_that_sorts_is_followed_by_key_or_warned_of(source, tmp_path, 
         ({"a.npy": torch.zeros(3)}, "3 values.*4 samples"),
         ({"txt": "four"}, "gave a str"),
         ({"a.npy": torch.tensor(1.0)}, "gave a Tensor"),
+        ({"a.npy": torch.zeros(4, 2, dtype=torch.bfloat16)}, r"no bfloat16.*\.half"),
         ({"a.cls": [0.5] * 4}, 'sample "000000", field "a.cls"'),
         ({"__key__": ["a"] * 4}, "reserved"),
         (torch.zeros(4), "must return a dict"),
@@ -241,3 +244,41 @@ def test_after_the_source_grew_only_the_new_shards_are_run(tmp_path):
     sf.annotate(samples(source).batch(4), tmp_path / "side", fn)
     assert seen == list(range(50))
     assert stored(source, tmp_path / "side") == SQUARES
+
+
+def flipped(batch):
+    return {"__key__": batch["__key__"][::-1], "cls": batch["cls"].flip(0)}
+
+
+def test_keys_are_followed_in_any_form_or_the_batch_is_refused(source, tmp_path):
+    batches = samples(source).batch(4).map(flipped)
+    as_array = batches.map(lambda batch: batch | {"__key__": np.array(batch["__key__"])})
+    sf.annotate(as_array, tmp_path / "array", squares, workers=0)
+    sf.annotate(batches.to_tuple("__key__", "cls"), tmp_path / "tuple", lambda b: squares({"cls": b[1]}), workers=0)
+    assert stored(source, tmp_path / "array") == stored(source, tmp_path / "tuple") == SQUARES
+    renamed = samples(source).map(lambda sample: sample | {"__key__": "x" + sample["__key__"]}).batch(4).map(flipped)
+    write_tar(tmp_path / "twice/0.tar", [("a.cls", b"1"), ("b.cls", b"2"), ("a.cls", b"3"), ("c.cls", b"4")])
+    for pipe in (renamed, samples(tmp_path / "twice").batch(4).map(flipped)):
+        with pytest.raises(sf.ShardflowError, match="cannot tell which samples"):
+            sf.annotate(pipe, tmp_path / "refused", squares, workers=0, overwrite=True)
+
+
+HOLDER = types.SimpleNamespace(model=torch.nn.Embedding(50, 100, padding_idx=0))
+
+
+def embed(label):
+    return HOLDER.model(label)
+
+
+def test_weights_are_seen_through_helpers_comprehensions_and_holders(source, tmp_path):
+    def run(limit=50):
+        pipe = samples(source).filter(lambda sample: sample["cls"] < limit).batch(9)
+        return sf.annotate(pipe, tmp_path, lambda batch: {"e.npy": [embed(each) for each in batch["cls"]]}, workers=0)
+
+    run()
+    assert run().already_done
+    with pytest.raises(sf.ShardflowError, match="overwrite"):
+        run(limit=40)
+    HOLDER.model.weight.data[1:] += 1
+    with pytest.raises(sf.ShardflowError, match="overwrite"):
+        run()

@@ -49,7 +49,7 @@ def test_other_shards_in_any_order_and_without_an_index(source, tmp_path):
     sf.attach(source, tmp_path / "renamed", f"{tmp_path}/delivery/*.tar", fields={"txt": "cap.txt"})
     assert joined(source, tmp_path / "all", "cap.txt") == joined(source, tmp_path / "renamed") == NEW
     assert joined(source, tmp_path / "renamed", "x") == [None] * 30
-    with pytest.raises(sf.ShardflowError, match='no value of "png"'):
+    with pytest.raises(sf.ShardflowError, match='has the field "png"'):
         sf.attach(source, tmp_path / "none", tmp_path / "delivery", fields=["png"])
 
 
@@ -214,3 +214,42 @@ def test_everything_may_be_remote(source, minio, tmp_path):
         sf.attach(url, f"{url}-side", tables, part=(part, 2), storage_options=minio.options)
     assert joined(url, f"{url}-side", storage_options=minio.options) == NEW
     assert len(minio.fs.ls(f"{url}-side")) == 7
+
+
+def test_a_field_that_some_or_all_side_samples_lack_is_not_passed_over(source, tmp_path):
+    members = [(f"{key(i)}.{field}", b"new") for i in range(30) for field in ("x", "txt") if (i, field) != (0, "txt")]
+    write_tar(tmp_path / "delivery/0.tar", members)
+    with pytest.raises(sf.ShardflowError, match="no value of \"txt\" for the sample '000000'"):
+        sf.attach(source, tmp_path / "side", tmp_path / "delivery")
+    with pytest.raises(sf.ShardflowError, match='has the field "txet"; they have x, txt'):
+        sf.attach(source, tmp_path / "side", tmp_path / "delivery", fields="txet", missing="keep")
+
+
+def test_late_columns_twin_names_and_nan(source, tmp_path):
+    rows = [{"key": f"other {i}", "txt": "x"} for i in range(1500)]
+    rows += [{"key": key(i), "txt": float("nan") if i == 1 else "new", "late.txt": "late"} for i in range(30)]
+    sf.attach(source, tmp_path / "side", write_table(tmp_path / "t.jsonl", rows), missing="keep")
+    assert joined(source, tmp_path / "side")[:3] == ["new", "old 1", "new"]
+    assert joined(source, tmp_path / "side", "late.txt") == ["late"] * 30
+    with pytest.raises(ValueError, match="each once"):
+        sf.attach(source, tmp_path / "twins", write_table(tmp_path / "t.csv", [{"key": "a", "txt": 1, "TXT": 2}]))
+
+
+def test_a_rerun_that_allows_no_gaps_does_not_accept_a_set_with_gaps(source, tmp_path):
+    table = captions(tmp_path / "t.csv", range(20))
+    sf.attach(source, tmp_path / "side", table, missing="keep")
+    with pytest.raises(sf.ShardflowError, match="nothing for 10 samples"):
+        sf.attach(source, tmp_path / "side", table)
+
+
+def test_a_forgotten_view_and_a_mistyped_field_are_pointed_out(source, tmp_path, caplog):
+    sf.select(source, tmp_path / "view", where="score = 3")
+    table = captions(tmp_path / "t.csv", range(30))
+    sf.attach(source, tmp_path / "side", table, fields={"new.txt": "txt"}, view=tmp_path / "view")
+    assert not caplog.text
+    with pytest.raises(sf.ShardflowError, match="if it was made for a view"):
+        list(sf.shards(source, join=tmp_path / "side").to_tuple("new.txt"))
+    list(sf.shards(source, join=tmp_path / "side", fields=["new.txt", "png;bin"]))
+    assert not caplog.text
+    list(sf.shards(source, join=tmp_path / "side", fields="new"))
+    assert 'fields= names "new"' in caplog.text

@@ -265,3 +265,74 @@ def test_everything_may_be_remote(source, minio, tmp_path):
     )
     assert numbers_in(url, view=f"{tables}/view", **access) == [56, 57, 59]
     assert numbers_in(source, view=f"{tables}/view", **access) == [56, 57, 59]
+
+
+def rows_of(tmp_path, kind, **columns):
+    rows = [{"key": key(i), **dict(zip(columns, cells))} for i, cells in enumerate(zip(*columns.values()))]
+    return write_table(tmp_path / f"t.{kind}", rows)
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_text_tables_keep_their_values(chosen, tmp_path, kind):
+    table = rows_of(
+        tmp_path,
+        kind,
+        hash=[2**63 + 1, 2**63 + 2, -5, 2**70 + 1],
+        day=["03-02-2024", "2024-01-02", "13-02-2024", "2024-01-02 10:00:00"],
+        mixed=[5, "5", "x", 6],
+        zip=["007", "010", "011", "100"],
+        caption=["", "a stock photo", "a cat\n" * 500_000, 'say "hi", twice'],
+        flag=[True, False, None, True],
+        width=[0, 4, 2.5, 3],
+    )
+    expected = {
+        "hash % 2 = 0": [1],
+        f"hash = {2**70 + 1}": [3],
+        "day like '%-2024'": [0, 2],
+        "mixed = '5'": [0, 1],
+        "zip like '01%'": [1, 2],
+        "caption not like '%stock%'": [0, 2, 3],
+        "flag": [0, 3],
+        "width / width > 0.5": [1, 2, 3],
+    }
+    assert {where: chosen(table=table, where=where) for where in expected} == expected
+    assert chosen(table=table, where="mixed != 'x'", weight="mixed::int - 4") == [0, 1, 3, 3]
+
+
+def test_nested_metadata_and_its_nan(tmp_path):
+    folder = numbered(tmp_path / "data", 4, json=lambda i: {"scores": {"a": [math.nan, 1, 7.5, None][i], "b": [i]}})
+    sf.select(folder, tmp_path / "view", where="scores.a > 3 or scores.b[1] = 1")
+    assert numbers_in(folder, view=tmp_path / "view") == [1, 2]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_columns_that_differ_only_in_case_are_refused(chosen, tmp_path, kind):
+    with pytest.raises(sf.ShardflowError, match="cannot tell the columns 'sc' and 'Sc' apart"):
+        chosen(table=rows_of(tmp_path, kind, sc=[1], Sc=[9]), where='"Sc" > 3')
+
+
+def test_a_table_of_no_keys_excludes_nothing_but_one_key_is_no_header(chosen, tmp_path):
+    (tmp_path / "none.csv").write_text("key\n")
+    (tmp_path / "none.jsonl").write_text("")
+    (tmp_path / "one.csv").write_text("000001\n")
+    assert len(chosen(exclude=tmp_path / "none.csv")) == len(chosen(exclude=tmp_path / "none.jsonl")) == 60
+    with pytest.raises(sf.ShardflowError, match="no rows"):
+        chosen(exclude=tmp_path / "one.csv")
+
+
+def test_whole_floats_are_integer_keys(chosen, tmp_path):
+    table = write_table(tmp_path / "t.parquet", [{"key": 3.0}, {"key": None}])
+    assert chosen(table=table, digits=6) == chosen(keys=table, digits=6) == [3]
+
+
+@pytest.mark.parametrize("options", [{"balance": ["cls", "group"]}, {"keys": [True]}, {"keys": np.ones(2, bool)}])
+def test_values_of_the_wrong_type_are_refused(chosen, options):
+    with pytest.raises(TypeError):
+        chosen(**options)
+
+
+def test_shards_with_the_same_bytes_keep_their_own_samples(tmp_path):
+    names = ["a.tar", "twin.tar", "b.tar"]
+    paths = [write_tar(tmp_path / name, [(f"{name == 'b.tar'}{i}.txt", b"") for i in range(3)]) for name in names]
+    assert sf.select(paths, tmp_path / "view", fraction=0.45).samples == 4
+    assert len(sf.shards(paths[::-1], view=tmp_path / "view")) == 4

@@ -180,5 +180,5 @@ def _value(cell: Any, extension: str) -> Any:
     if cell is None:
         raise ValueError("it is empty")
     if isinstance(cell, str) and (extension in base.IMAGE or extension in base.AUDIO):
-        raise ValueError("it is text; for a column of paths use --file")
+        raise ValueError("it is text; for a column of paths use `shardflow write --file`")
     return cell

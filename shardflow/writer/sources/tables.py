@@ -46,11 +46,18 @@ def open_file(storage: Storage, url: str, mode: str = "rb", **text: str) -> Iter
         ) from None
 
 
+class NoRows(ShardflowError):
+    """A table is empty."""
+
+    header: Sequence[str] = ()  # a CSV file's one line
+
+
 class Table(Source):
     """The rows of one or more files of one kind."""
 
     heavy = True
     text_cells = False
+    header: Sequence[str] = ()  # the latest that was read
 
     def __init__(
         self,
@@ -65,16 +72,20 @@ class Table(Source):
     ) -> None:
         self._context = context
         self.urls = [url for pattern in patterns.expand(source, context.limits) for url in self._files(pattern)]
-        rows = itertools.islice(self.items(), _ROWS_FOR_NAMES)
-        names = list(dict.fromkeys(name for row in rows if isinstance(row, Row) for name in row.cells))
+        names = _names_in(itertools.islice(self.items(), _ROWS_FOR_NAMES))
         table = urls.redact(self.urls[0])
         self.names = names
         self.name = table + (f" and {len(self.urls) - 1:,} more" if len(self.urls) > 1 else "")
         if not names:
-            raise next(self.items(), ShardflowError(f"{table}: the table has no rows"))
+            empty = NoRows(f"{table}: the table has no rows")
+            empty.header = self.header
+            raise next(self.items(), empty)
 
         def columns(spec: Columns, field: str, several: bool = False) -> list[str]:
-            found = resolve(spec, names, table)
+            try:
+                found = resolve(spec, names, table)
+            except ShardflowError:
+                found = resolve(spec, self.all_names(), table)
             if len(found) != 1 and not (several and found):
                 raise ValueError(f'"{field}" takes one column; only npy, json and msgpack fields take several')
             return found
@@ -135,6 +146,11 @@ class Table(Source):
         for url in self.urls:
             yield from self._rows(url, urls.redact(url))
 
+    def all_names(self) -> list[str]:
+        """`names` has only the columns of the first rows."""
+        firsts = (row for url in self.urls for row in itertools.islice(self._rows(url, urls.redact(url)), 1))
+        return list(dict.fromkeys([*self.names, *_names_in(firsts)]))
+
     def sound_rows(self) -> Iterator[Row]:
         for row in self.items():
             if isinstance(row, SampleError):
@@ -154,6 +170,10 @@ class Table(Source):
                     fingerprint.add_file(url, os.path.getsize(url))
             else:
                 fingerprint.add(self._context.storage.info(url))
+
+
+def _names_in(rows: Iterator[Row | SampleError]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows if isinstance(row, Row) for name in row.cells))
 
 
 def _is_number(text: str) -> bool:
@@ -227,6 +247,7 @@ class Csv(Table):
         names = [cell.strip() for cell in first] if self._header else [str(i) for i in range(len(first))]
         while self._header and names and not names[-1]:  # spreadsheets save empty columns too
             names.pop()
+        self.header = names
         if len(set(names)) < len(names):
             raise ShardflowError(
                 f"{name}: line {top} does not give each column a name of its own; "
@@ -255,6 +276,9 @@ class JsonLines(Table):
     def __init__(self, source: Any, context: Context, *, encoding: str = "utf-8", **options: Any) -> None:
         self._encoding = _codec(encoding)
         super().__init__(source, context, **options)
+
+    def all_names(self) -> list[str]:
+        return _names_in(self.items())
 
     def _rows(self, url: str, name: str) -> Iterator[Row | SampleError]:
         with open_file(self._context.storage, url, "rt", encoding=self._encoding) as file:
