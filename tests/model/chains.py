@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import shardflow as sf
-from tests.model.data import MOST_SOURCES, Data, shards_of
+from tests.model.data import Data, shards_of
+from tests.model.derived import Derived
 from tests.model.oracle import Group, Stream
 from tests.model.stream_stages import Repeat
 
@@ -20,20 +21,33 @@ class Kind(NamedTuple):
     build: Callable
 
 
+def _sizes(source):
+    return {"block_size": source.block_size, "window_size": source.window_size}
+
+
 def _shards(index):
     def build(source, root, options):
-        sizes = {"block_size": source.block_size, "window_size": source.window_size}
-        return sf.shards(shards_of(source.data, root), index=index, **sizes, **options).decode()
+        return sf.shards(shards_of(source.data, root), index=index, **_sizes(source), **options).decode()
 
     return build
 
 
+def _derived(source, root, options):
+    return source.derived.build(source.data, root, _sizes(source) | options)
+
+
 # Datasets are drawn most, because they run the same stages and states in a third of the time.
 KINDS = {
-    "indexed": Kind(2, True, 3, _shards(True)),
+    "indexed": Kind(1.5, True, 3, _shards(True)),
+    "derived": Kind(2, True, 4, _derived),
     "streamed": Kind(1.3, False, 2, _shards(False)),
-    "dataset": Kind(6.7, True, 0.5, lambda source, root, options: sf.from_dataset(source.data, **options)),
+    "dataset": Kind(6, True, 0.5, lambda source, root, options: sf.from_dataset(source.data, **options)),
 }
+
+
+def count_bad(data, derived):
+    """In an epoch, each copy counted."""
+    return sum(derived.weight(i) for i in range(data.size) if data.is_bad(i))
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,7 @@ class Source:
     max_errors: int | float
     block_size: int
     window_size: int | None
+    derived: Derived = Derived()
 
     def build(self, root, batch_size, options):
         options = options | {"errors": self.errors, "max_errors": self.max_errors}
@@ -58,14 +73,30 @@ class Source:
             pipe = pipe.map_dict(cls=lambda leaf: leaf + self.number)
         return pipe
 
+    @property
+    def size(self):
+        """The samples in an epoch, each copy counted."""
+        return math.floor(sum(map(self.derived.weight, range(self.data.size))) + 0.5)
+
+    def _sound_leaves(self, total):
+        group = Group(self.number, {}, {}, total)
+        for i in range(self.data.size):
+            if (weight := self.derived.weight(i)) and not self.data.is_bad(i):
+                sample = self.derived.sample(self.data, i)
+                group.keys[sample["cls"] + self.number] = sample["__key__"]
+                group.weights[sample["__key__"]] = weight
+        return group
+
     def expect(self, conditions):
         data = self.data
         world_size = conditions.world_sizes[-1]
-        keys = {i * MOST_SOURCES + self.number: data.key(i) for i in range(data.size) if not data.is_bad(i)}
-        group = Group(self.number, keys, even=len(keys) == data.size and KINDS[self.kind].counted)
+        size = self.size
+        bad = count_bad(data, self.derived)
+        group = self._sound_leaves(size - bad)
+        group.even = not bad and KINDS[self.kind].counted
         stream = Stream(conditions, [group], skips=self.errors == "skip")
-        stream.least = data.size // world_size
-        stream.length = (stream.least, math.ceil(data.size / world_size))
+        stream.least = size // world_size
+        stream.length = (stream.least, math.ceil(size / world_size))
         if conditions.evened:
             self._even_out(stream, group)
         if not KINDS[self.kind].counted:
@@ -73,10 +104,10 @@ class Source:
             stream.least = min(data.shard_sizes()) // (1 if len(data.shard_sizes()) >= world_size else world_size)
             stream.count_depends_on_data()
         if self.errors == "skip":
-            stream.least = max(0, stream.least - (data.size - len(keys)))
+            stream.least = max(0, stream.least - bad)
             stream.count_depends_on_data()
         else:
-            group.added += data.size - len(keys)
+            group.added += bad
         return stream
 
     def _even_out(self, stream, group):
@@ -85,10 +116,10 @@ class Source:
         later = sum(size - 1 for size in sizes[1:])
         shorter, longer = stream.length
         if stream.conditions.uneven == "drop":
-            group.lost = self.data.size % sizes[0] + later
+            group.lost = self.size % sizes[0] + later
             stream.length = (shorter, shorter)
         elif stream.conditions.uneven != "keep":
-            group.added = -self.data.size % sizes[0] + later
+            group.added = -self.size % sizes[0] + later
             stream.length = (longer, longer)
             stream.least = longer
 

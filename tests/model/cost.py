@@ -17,14 +17,15 @@ def _sources(chain):
 
 def _round(source, world_size):
     """One rank's round of a source."""
-    blocks = min(source.data.size, source.data.size * 2500 / source.block_size + len(source.data.shard_sizes()))
+    sample_bytes = 10_000 if source.derived.large else 2500
+    blocks = min(source.size, source.size * sample_bytes / source.block_size + len(source.data.shard_sizes()))
     return KINDS[source.kind].milliseconds * (1 + blocks / world_size / 6)
 
 
 def milliseconds(scenario, stream):
     stages = len(scenario.chain.lines())
     sources = _sources(scenario.chain)
-    samples = sum(source.data.size for source in sources)
+    samples = sum(source.size for source in sources)
     total = 0
     for job in scenario.jobs:
         # Repeats count for less than they take, because so many faults need them.

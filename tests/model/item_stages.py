@@ -133,15 +133,18 @@ class Fragile(Stage):
             raise ValueError("a bad item")
         return item
 
+    def _bad_in_round(self, group):
+        return sum(group.most(leaf) for leaf in group.keys if self._is_bad(leaf))
+
     def fits(self, stream):
         """Most items are sound, or there would be no stand-in to find."""
-        return all(sum(map(self._is_bad, g.keys)) * stream.width * 3 <= len(g.keys) for g in stream.groups)
+        return all(self._bad_in_round(group) * stream.width * 3 <= group.shortest_round for group in stream.groups)
 
     def build(self, pipe, batch_size):
         return pipe.map(self._map, errors=self.errors)
 
     def expect(self, stream):
-        bad = sum(group.rounds for group in stream.groups for leaf in group.keys if self._is_bad(leaf))
+        bad = sum(group.rounds * count for group in stream.groups if (count := self._bad_in_round(group)))
         least = stream.least
         for group in stream.groups if bad else ():
             # A bad item takes its sound leaves with it, and in a mix they may be another source's.

@@ -37,15 +37,46 @@ class Conditions:
 
 @dataclass
 class Group:
-    """The leaves of one source. A round holds each once, and a finite pass has `rounds` of them."""
+    """The leaves of one source. A round holds each as often as its weight says, and a finite pass has `rounds` of them."""
 
     source: int
     keys: dict  # each leaf's "__key__"
+    weights: dict  # by key. A fraction may be rounded either way, anew in each round.
+    total: int | None  # the leaves in a round; None once that depends on the rounding
     rounds: float = 1
     lost: float = 0  # the most that a pass may leave out
     added: float = 0  # the most padding and stand-ins in a pass
     held: int = 0  # the most that wait in buffers while later ones overtake them
     even: bool = True  # every rank has an equal share of each round, and gives all of it
+
+    def fewest(self, leaf):
+        return math.floor(self.weights[self.keys[leaf]])
+
+    def most(self, leaf):
+        return math.ceil(self.weights[self.keys[leaf]])
+
+    def at_least(self, rounds):
+        return Counter({leaf: self.fewest(leaf) * rounds for leaf in self.keys})
+
+    def at_most(self, rounds):
+        return Counter({leaf: self.most(leaf) * rounds for leaf in self.keys})
+
+    @property
+    def shortest_round(self):
+        return sum(map(self.fewest, self.keys)) if self.total is None else self.total
+
+    @property
+    def longest_round(self):
+        return sum(map(self.most, self.keys)) if self.total is None else self.total
+
+    def replace_leaves(self, results):
+        """`results` has what becomes of each leaf."""
+        changes = {leaf: len(result) - 1 for leaf, result in results.items() if len(result) != 1}
+        if self.total is not None and all(self.fewest(leaf) == self.most(leaf) for leaf in changes):
+            self.total += sum(change * self.most(leaf) for leaf, change in changes.items())
+        else:
+            self.total = None
+        self.keys = {new: self.keys[leaf] for leaf, result in results.items() for new in result}
 
 
 @dataclass
@@ -68,7 +99,7 @@ class Stream:
 
     @property
     def size(self):
-        return sum(len(group.keys) for group in self.groups)
+        return sum(group.longest_round for group in self.groups)
 
     @property
     def needs_agreement(self):
@@ -83,10 +114,10 @@ class Stream:
         """Each leaf becomes those of `function(leaf, key)`, which are `fan_out` at most."""
         for group in self.groups:
             results = {leaf: function(leaf, key) for leaf, key in group.keys.items()}
-            gone = sum(not result for result in results.values())
+            gone = sum(group.most(leaf) for leaf, result in results.items() if not result)
             if gone:
                 self.least = max(0, self.least - gone * group.rounds - group.added)
-            group.keys = {new: group.keys[leaf] for leaf, result in results.items() for new in result}
+            group.replace_leaves(results)
             group.lost *= fan_out
             group.added *= fan_out
             group.held *= fan_out
@@ -118,8 +149,8 @@ def check_epoch(stream, leaves, cut_short=False):
         if group.rounds == math.inf:
             continue
         seen = Counter(_of(group, leaves))
-        expected = Counter(dict.fromkeys(group.keys, group.rounds))
-        extra = seen - expected
+        expected = group.at_least(group.rounds)
+        extra = seen - group.at_most(group.rounds)
         missing = expected - seen
         require(
             cut_short or missing.total() <= group.lost,
@@ -130,6 +161,11 @@ def check_epoch(stream, leaves, cut_short=False):
             f"repeated: {extra.total()} of {expected.total()} leaves, such as {_show(extra)}; "
             f"{_spare(stream, group)} may be",
         )
+        # With fractional weights, only the total can show that a copy is missing or too many.
+        least = group.shortest_round * group.rounds - group.lost
+        most = group.longest_round * group.rounds + _spare(stream, group)
+        require(cut_short or seen.total() >= least, f"lost: {seen.total()} leaves came, and at least {least} should")
+        require(seen.total() <= most, f"repeated: {seen.total()} leaves came, and at most {most} should")
 
 
 def check_not_ahead(stream, layouts):
@@ -138,47 +174,47 @@ def check_not_ahead(stream, layouts):
     `layouts` has, for each layout that the stream has had, each rank's batches.
     """
     for group in stream.groups:
-        if not group.even or len(group.keys) < max(map(len, layouts)):
+        if not group.even or group.shortest_round < max(map(len, layouts)):
             continue
         seen = Counter()
         progress = 0.0
         for ranks in layouts:
             given = [_of(group, [leaf for batch in rank for leaf in batch.leaves + batch.fillers]) for rank in ranks]
-            progress += (max(map(len, given)) + group.held + 1) / (len(group.keys) // len(ranks))
+            progress += (max(map(len, given)) + group.held + 1) / (group.shortest_round // len(ranks))
             seen.update(_of(group, [leaf for rank in ranks for batch in rank for leaf in batch.leaves]))
         rounds = math.ceil(progress)
-        extra = seen - Counter(dict.fromkeys(group.keys, rounds))
+        extra = seen - group.at_most(rounds)
         require(
             extra.total() <= _spare(stream, group) * rounds,
-            f"repeated: {_show(extra)} came more than {rounds} times in {rounds} rounds",
+            f"repeated: {_show(extra)} came too often for {rounds} rounds",
         )
 
 
-def _round_ends(leaves, spare):
-    """For each round in one reader's leaves, a place at or after its end: where leaves come a second time."""
+def _round_ends(group, leaves, spare):
+    """For each round in one reader's leaves, a place at or after its end: where leaves come once too often."""
     ends = []
-    seen = set()
+    seen = Counter()
     repeats = 0
     for place, leaf in enumerate(leaves):
-        repeats += leaf in seen
+        repeats += seen[leaf] >= group.most(leaf)
         if repeats > spare:
             ends.append(place)
-            seen = set()
+            seen = Counter()
             repeats = 0
-        seen.add(leaf)
+        seen[leaf] += 1
     return ends
 
 
 def check_rounds(stream, readers):
-    """Once every reader of an endless stream is past round k, each leaf has come k times."""
+    """Once every reader of an endless stream is past round k, each leaf has come k times its weight."""
     for group in stream.groups:
         if group.held or math.inf in (group.lost, group.added):
             continue
         given = [_of(group, leaves) for leaves in readers]
-        ends = [_round_ends(leaves, _spare(stream, group)) for leaves in given]
+        ends = [_round_ends(group, leaves, _spare(stream, group)) for leaves in given]
         for rounds, places in enumerate(zip(*ends), 1):
             seen = Counter(leaf for leaves, place in zip(given, places) for leaf in leaves[:place])
-            missing = Counter(dict.fromkeys(group.keys, rounds)) - seen
+            missing = group.at_least(rounds) - seen
             require(
                 missing.total() <= group.lost * rounds,
                 f"lost or repeated: {missing.total()} leaves, such as {_show(missing)}, had not come {rounds} times "
@@ -188,18 +224,23 @@ def check_rounds(stream, readers):
 
 def _out_of_turn(group, leaves, tolerance):
     """The leaves that were late, and those that were early, in the last two rounds' worth of `leaves`."""
-    size = len(group.keys)
-    start = len(leaves) - 2 * size
+    shortest = group.shortest_round
+    longest = group.longest_round
+    start = len(leaves) - 2 * longest
     seen = Counter(leaves[:start])
     late = set()
     early = set()
+
+    def is_late(leaf, place):
+        return group.fewest(leaf) and place >= (seen[leaf] // group.fewest(leaf) + 1) * longest + tolerance
+
     for place, leaf in enumerate(leaves[start:], start):
-        if place >= (seen[leaf] + 1) * size + tolerance:
+        if is_late(leaf, place):
             late.add(leaf)
-        if place < seen[leaf] * size - tolerance:
+        if place < seen[leaf] // group.most(leaf) * shortest - tolerance:
             early.add(leaf)
         seen[leaf] += 1
-    late.update(leaf for leaf in group.keys if len(leaves) >= (seen[leaf] + 1) * size + tolerance)
+    late.update(leaf for leaf in group.keys if is_late(leaf, len(leaves)))
     return late, early
 
 
@@ -216,7 +257,8 @@ def check_levels_out(earlier, stream, before, batches):
     """One reader takes over an endless stream that has given the leaves `before`, and must get it level.
 
     It first makes up for the ranks that were behind. From then on, a leaf's k-th coming lies in the k-th round's
-    worth of leaves. One that was ever lost stays a round late, and one that was repeated stays a round early.
+    worth of leaves, or with a weight of w, its k-th w comings do. One that was ever lost stays a round late, and one
+    that was repeated stays a round early.
     `earlier` describes the stream under the layouts that gave `before`.
     """
     leaves = list(before)
@@ -233,10 +275,10 @@ def check_levels_out(earlier, stream, before, batches):
                 len(leaves) - len(before) < 10 * stream.size * (drained + 20),
                 f"lost: source {group.source} gives next to nothing",
             )
-            if drained < 2 * len(group.keys):
+            if drained < 2 * group.longest_round:
                 continue
             old_passes = max(Counter(old_leaves).values(), default=0) // group.rounds + 2
-            new_passes = drained // max(1, len(group.keys)) // group.rounds + 1
+            new_passes = drained // max(1, group.shortest_round) // group.rounds + 1
             lost = old.lost * old_passes + group.lost * new_passes
             added = _spare(earlier, old) * old_passes + _spare(stream, group) * new_passes
             late, early = _out_of_turn(group, all_leaves, _DELAY * old.held + lost + added)
@@ -246,7 +288,7 @@ def check_levels_out(earlier, stream, before, batches):
             # Each rank may have read a chunk ahead, which is many rounds of small data.
             read_ahead = 2 * CHUNK * earlier.widest * sum(earlier.conditions.world_sizes) + _DELAY * old.held
             require(
-                drained < 8 * len(old_leaves) + 8 * len(group.keys) + read_ahead,
+                drained < 8 * len(old_leaves) + 8 * group.longest_round + read_ahead,
                 f"lost or repeated: of {len(group.keys)} leaves, {len(late)} stay late, such as {_show(late)}, "
                 f"and {len(early)} stay early, such as {_show(early)}",
             )

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tests.model import cost
-from tests.model.chains import KINDS, Chain, Mix, Source, apply
+from tests.model.chains import KINDS, Chain, Mix, Source, apply, count_bad
 from tests.model.data import Data
+from tests.model.derived import Derived, draw_derived
 from tests.model.item_stages import Filter, FlatMap, Fragile
 from tests.model.oracle import Conditions
 from tests.model.script import EVENTS, Event
@@ -87,12 +88,14 @@ def _draw_kind(rng):
 def _draw_source(rng, number, theme):
     errors = _pick(rng, {"raise": 7, "skip": 1, "replace": 1.5})
     data = Data(*_pick(rng, theme.sizes), damaged=errors != "raise")
-    # Room for one epoch's bad samples, and for one of them coming again as padding.
-    budget = sum(map(data.is_bad, range(data.size))) + 1 if theme.focus == "budget" else 1.0
     kind = _draw_kind(rng) if number else theme.kind
+    derived = draw_derived(rng) if kind == "derived" else Derived()
+    # Room for one epoch's bad samples, and for one of them coming again as padding.
+    budget = count_bad(data, derived) + 1 if theme.focus == "budget" else 1.0
     block_size = rng.choice([6000, 20_000, 20_000, 60_000] if data.size < 100 else [40_000, 200_000])
+    block_size *= 4 if derived.large else 1
     window_size = rng.choice([block_size, 4 * block_size, None])
-    return Source(kind, data, number, rng.random() < 0.75, errors, budget, block_size, window_size)
+    return Source(kind, data, number, rng.random() < 0.75, errors, budget, block_size, window_size, derived)
 
 
 def _draw_stage(rng, kind):
@@ -211,7 +214,9 @@ def _draw_scenario(rng, seed, theme):
     if stream.needs_agreement and theme.driver != "agreeing":
         uneven = "keep"
         stream.conditions = Conditions(uneven)
-    if not all(group.keys for group in stream.groups) or stream.needs_agreement != (theme.driver == "agreeing"):
+    if not all(group.shortest_round for group in stream.groups) or stream.needs_agreement != (
+        theme.driver == "agreeing"
+    ):
         return None
     jobs = [_draw_job(rng, theme, stream, None)]
     for _ in range(_pick(rng, {1: 7, 2: 2.5, 3: 0.5}) if torch_workers is None else 0):

@@ -158,7 +158,7 @@ class Take(Stage):
             if stream.endless:
                 group.rounds = math.inf
             if one_layout and len(stream.groups) == 1 and group.rounds < math.inf:
-                group.lost += max(0, len(group.keys) * group.rounds + group.added - self.count) + group.added
+                group.lost += max(0, group.longest_round * group.rounds + group.added - self.count) + group.added
             else:
                 group.lost = math.inf
             group.even = group.even and stream.endless
