@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import shardflow as sf
 from tests.model.data import Data, shards_of
-from tests.model.derived import Derived
+from tests.model.derived import PLAIN, Derived
 from tests.model.oracle import Group, Stream
 from tests.model.stream_stages import Repeat
 
@@ -39,9 +39,9 @@ def _derived(source, root, options):
 # Datasets are drawn most, because they run the same stages and states in a third of the time.
 KINDS = {
     "indexed": Kind(1.5, True, 3, _shards(True)),
-    "derived": Kind(2, True, 4, _derived),
+    "derived": Kind(1.7, True, 7, _derived),
     "streamed": Kind(1.3, False, 2, _shards(False)),
-    "dataset": Kind(6, True, 0.5, lambda source, root, options: sf.from_dataset(source.data, **options)),
+    "dataset": Kind(6.2, True, 0.5, lambda source, root, options: sf.from_dataset(source.data, **options)),
 }
 
 
@@ -62,7 +62,7 @@ class Source:
     max_errors: int | float
     block_size: int
     window_size: int | None
-    derived: Derived = Derived()
+    derived: Derived = PLAIN
 
     def build(self, root, batch_size, options):
         options = options | {"errors": self.errors, "max_errors": self.max_errors}

@@ -149,6 +149,9 @@ class Derived:
         return pipe.map(functools.partial(self._inspect, data)) if self.inspected else pipe
 
 
+PLAIN = Derived()
+
+
 def draw_derived(rng):
     view = rng.choice([None, *VIEWS])
     join = rng.choice([(), (), (), ("labels",), ("notes",), ("labels", "notes"), ("notes", "labels")])

@@ -37,7 +37,7 @@ class Conditions:
 
 @dataclass
 class Group:
-    """The leaves of one source. A round holds each as often as its weight says, and a finite pass has `rounds` of them."""
+    """The leaves of one source. A round holds each as often as its weight says; a finite pass has `rounds`."""
 
     source: int
     keys: dict  # each leaf's "__key__"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tests.model import cost
 from tests.model.chains import KINDS, Chain, Mix, Source, apply, count_bad
 from tests.model.data import Data
-from tests.model.derived import Derived, draw_derived
+from tests.model.derived import PLAIN, draw_derived
 from tests.model.item_stages import Filter, FlatMap, Fragile
 from tests.model.oracle import Conditions
 from tests.model.script import EVENTS, Event
@@ -89,7 +89,7 @@ def _draw_source(rng, number, theme):
     errors = _pick(rng, {"raise": 7, "skip": 1, "replace": 1.5})
     data = Data(*_pick(rng, theme.sizes), damaged=errors != "raise")
     kind = _draw_kind(rng) if number else theme.kind
-    derived = draw_derived(rng) if kind == "derived" else Derived()
+    derived = draw_derived(rng) if kind == "derived" else PLAIN
     # Room for one epoch's bad samples, and for one of them coming again as padding.
     budget = count_bad(data, derived) + 1 if theme.focus == "budget" else 1.0
     block_size = rng.choice([6000, 20_000, 20_000, 60_000] if data.size < 100 else [40_000, 200_000])
