@@ -1,4 +1,4 @@
-"""Fuzz the TAR walk, the index and manifest readers, or JPEG decoding, with the C extension under AddressSanitizer.
+"""Fuzz the TAR walk, the index, manifest and view readers, or JPEG decoding, with the C extension sanitized.
 
 python -m tools.fuzz tar|index|jpeg [SECONDS] [SEED]
 
@@ -9,12 +9,14 @@ import contextlib
 import gzip
 import importlib
 import io
+import json
 import os
 import random
 import subprocess
 import sys
 import sysconfig
 import tarfile
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -23,13 +25,18 @@ import msgpack
 import numpy as np
 from PIL import Image
 
+import shardflow as sf
 from shardflow import native
 from shardflow.archive import block
-from shardflow.archive.index import Index, build_index
+from shardflow.archive.gathering import Gathering
+from shardflow.archive.index import Index, build_index, narrow, read_array
 from shardflow.archive.tar import walk
-from shardflow.catalog import manifest
+from shardflow.catalog import manifest, view
+from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.fetcher import Fetcher
 from shardflow.errors import ShardflowError
 from shardflow.limits import DEFAULT_LIMITS
+from shardflow.plan.order import Order, Shuffling
 
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / ".cache/fuzz"
@@ -52,6 +59,8 @@ TELLING = [
     b"\xff\xda",
 ]
 TELLING += [b"10 size=1\n", b"9 path=a\n", b"../"]
+ODD = [None, True, -1, 2**64 - 1, 1.5, "", "0f", [], {}, [[0, 1, 2]], [[9, None, ""]]]
+ODD_ARRAYS = [b"", [1, b""], [8, b"\xff" * 24], [4, b"\xff" * 12]]
 
 
 def mutate(data, rng, reach=None):
@@ -118,45 +127,155 @@ def tar_cases(rng):
             assert all(member in ours for member in theirs if member[1])
 
 
+def tar_with_large_members(alike):
+    """Its index has checksums of single members. Unless they are `alike`, samples differ in their fields."""
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for number in range(3 if alike else 19):
+            sizes = {"cls": 1, "bin": 9000 if number % 6 == 0 else 30, "txt": number}
+            for field in list(sizes)[: None if alike else 3 - number % 3]:
+                info = tarfile.TarInfo(f"{number}.{field}")
+                info.size = sizes[field]
+                archive.addfile(info, io.BytesIO(b"x" * info.size))
+    return buffer.getvalue()
+
+
+def mutate_array(stored, rng):
+    """An array's stored form with one number changed, which mutating its bytes seldom does to the high ones."""
+    values = read_array(stored).astype(np.uint64)
+    at = rng.randrange(len(values))
+    near = int(rng.choice(values)) + rng.choice([-512, -1, 0, 1, 512])
+    values[at] = rng.choice([near, near, near, 0, 2**32, 2**62, 2**63, -1]) % 2**64
+    return narrow(values)
+
+
+def mutate_packed(sound, rng):
+    """An index, or a view's record."""
+    if rng.random() < 0.3:
+        return bytes(mutate(sound, rng))
+    content = msgpack.unpackb(sound)
+    name = rng.choice(list(content))
+    value = content[name]
+    if rng.random() < 0.3:
+        content[name] = rng.choice(ODD + ODD_ARRAYS)
+    elif isinstance(value, list) and value[1:] and isinstance(value[1], bytes) and value[1]:
+        content[name] = mutate_array(value, rng) if rng.random() < 0.5 else [value[0], bytes(mutate(value[1], rng))]
+    return msgpack.packb(content)
+
+
+def some_of(count, rng):
+    return np.array(sorted(rng.sample(range(count), rng.randint(1, count))), np.int64)
+
+
+def gather_some(index, shard, rng):
+    """As a view with `fields=` reads: some members of some of the chosen samples, also out of a cached cell."""
+    index = index.only(some_of(len(index), rng))
+    rows = some_of(len(index), rng)
+    wanted = np.array([[rng.random() < 0.6 for _ in index.fields] for _ in range(len(index))], bool)
+    cell = Gathering(index, np.arange(len(index)), wanted)
+    gathering = Gathering(index, rows, wanted[rows])
+    assert all(0 <= low <= high <= index.size for low, high in cell.ranges)
+    data, cached = (b"".join(shard[low:high] for low, high in each.ranges) for each in (gathering, cell))
+    assert len(list(index.keys_of(rows))) == len(rows)
+    gathering.present()
+    gathering.member_sizes()
+    if gathering.ranges:
+        cell.part_for(gathering, cached)
+    if not gathering.mismatches(data):
+        for spans in gathering.columns(data).values():
+            assert spans.highs.max() <= len(data)
+
+
+def index_case(shard, sound, rng):
+    yield (data := mutate_packed(sound, rng))
+    with contextlib.suppress(ShardflowError):
+        index = Index(data, "fuzz")
+        samples = read_all(index, shard, rng.randrange(len(index) or 1))
+        [samples.row(i) for i in range(len(samples))]
+        if len(index) and index.size == len(shard):  # a reader refuses any other
+            assert set(index.unskippable_fields) <= set(index.fields)
+            gather_some(index, shard, rng)
+
+
+def manifest_case(sound, rng):
+    yield (data := bytes(mutate(sound, rng)))
+    with contextlib.suppress(ShardflowError):
+        for entry in manifest.parse(data, "fuzz").shards:
+            assert os.path.normpath(f"/root/{entry['name']}").startswith("/root")
+
+
+def mutate_view(about, records, rng):
+    """The JSON file and the records. A changed record gets its right hash, so that it gets further."""
+    content = json.loads(about)
+    columns = content["shards"]
+    records = list(records)
+    shard = rng.randrange(len(records))
+    kind = rng.randrange(10)
+    if kind < 4:
+        records[shard] = mutate_packed(records[shard], rng)
+        columns["hash"][shard] = view.record_hash(records[shard])
+        columns["length"][shard] = len(records[shard])
+    name = view.records_name(columns["hash"])
+    if kind in (4, 5):
+        counts = columns[rng.choice(view.COUNTS)]
+        counts[shard] = rng.choice([0, 1, 16, counts[shard] - 1, counts[shard] + 1, 2**20, 2**55, 2**63])
+    elif kind in (6, 7):
+        column = rng.choice(list(columns.values()))
+        holder, key = rng.choice(
+            [(content, rng.choice(list(content))), (columns, rng.choice(list(columns))), (column, shard)]
+        )
+        holder[key] = rng.choice(ODD)
+    about = json.dumps(content).encode()
+    joined = b"".join(records)
+    return mutate(about, rng) if kind == 8 else about, name, mutate(joined, rng) if kind == 9 else joined
+
+
+def use_view(shards, rng):
+    """Plan an epoch, and read the first and last places of a shard."""
+    shards.identity()
+    portions = shards.portions()
+    if portions.counts.any():
+        Order(portions.counts, portions.sizes, Shuffling(deal=True, permute=True), 0, 0, 2).window_at(0)
+    fetcher = Fetcher(shards)
+    shard = rng.randrange(len(shards.table.shards))
+    if count := int(shards.item_counts[shard]):
+        fetcher.request(shard, fetcher.pick(shard, np.array([0, count - 1])).rows, 1).read()
+    if shards.row_counts[shard]:
+        list(Fetcher(shards.without_weights()).blocks(shard))
+
+
+def sound_view(root):
+    """Its JSON file and its records. The shards have a plain subset, whole weights, fractions, and nothing."""
+    sf.write(({"cls": number} for number in range(16)), root / "shards", max_samples=4)
+    weights = [1, 0, 1, 1, 2, 1, 0, 3, 0.5, 1.25, 2.5, 0, 0, 0, 0, 0]
+    sf.select(root / "shards", root / "view", weight=f"{weights}[cls + 1]")
+    about = (root / "view" / view.NAME).read_bytes()
+    columns = json.loads(about)["shards"]
+    records = io.BytesIO((root / "view" / view.records_name(columns["hash"])).read_bytes())
+    return about, list(map(records.read, columns["length"]))
+
+
+def view_case(root, sound, rng):
+    about, name, records = mutate_view(*sound, rng)
+    yield bytes(about + b"\n" + records)
+    (root / "view" / view.NAME).write_bytes(about)
+    (root / "view" / name).write_bytes(records)
+    with contextlib.suppress(ShardflowError):
+        use_view(ShardSet(root / "shards", view=root / "view", missing=rng.choice(["raise", "skip"])), rng)
+    (root / "view" / name).unlink()
+
+
 def index_cases(rng):
-    """A damaged index or manifest is refused, or can be used without any other error."""
-    shard = next(sound_tars())
-    sound = build_index(io.BytesIO(shard), "fuzz", DEFAULT_LIMITS)[0]
-    listing = manifest.Manifest(
-        [{"name": "a.tar", "samples": 3, "size": len(shard), "index": "0f"}], ["c"], ["j"]
-    ).dumps()
-    odd = [
-        None,
-        -1,
-        2**64 - 1,
-        1.5,
-        "",
-        b"",
-        [],
-        {},
-        [1, b""],
-        [8, b"\xff" * 24],
-        [4, b"\xff" * 12],
-        [[0, 1, 2]],
-        [[9, None, ""]],
-    ]
-    while True:
-        content = msgpack.unpackb(sound)
-        name = rng.choice(list(content))
-        if rng.random() < 0.3:
-            content[name] = rng.choice(odd)
-        elif isinstance(content[name], list) and content[name][1:] and isinstance(content[name][1], bytes):
-            content[name][1] = bytes(mutate(content[name][1], rng))
-        data = bytes(mutate(sound, rng)) if rng.random() < 0.4 else msgpack.packb(content)
-        yield data
-        with contextlib.suppress(ShardflowError):
-            index = Index(data, "fuzz")
-            samples = read_all(index, shard, rng.randrange(len(index) or 1))
-            [samples.row(i) for i in range(len(samples))]
-        yield (data := bytes(mutate(listing, rng)))
-        with contextlib.suppress(ShardflowError):
-            for entry in manifest.parse(data, "fuzz").shards:
-                assert os.path.normpath(f"/root/{entry['name']}").startswith("/root")
+    """A damaged index, manifest or view is refused, or can be used without any other error."""
+    shards = [next(sound_tars()), tar_with_large_members(True), tar_with_large_members(False)]
+    indexes = [build_index(io.BytesIO(shard), "fuzz", DEFAULT_LIMITS)[0] for shard in shards]
+    listing = manifest.Manifest([{"name": "a.tar", "samples": 3, "size": 10240, "index": "0f"}], ["c"], ["j"]).dumps()
+    with tempfile.TemporaryDirectory(dir=OUT) as root:
+        sound = sound_view(Path(root))
+        while True:
+            for shard, index in zip(shards, indexes):
+                yield from index_case(shard, index, rng)
+            yield from manifest_case(listing, rng)
+            yield from view_case(Path(root), sound, rng)
 
 
 def jpeg_cases(rng):
