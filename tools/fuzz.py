@@ -34,8 +34,10 @@ from shardflow.archive.tar import walk
 from shardflow.catalog import manifest, view
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
+from shardflow.derived.view_writer import ViewWriter
 from shardflow.errors import ShardflowError
 from shardflow.limits import DEFAULT_LIMITS
+from shardflow.plan.copies import UNIT
 from shardflow.plan.order import Order, Shuffling
 
 ROOT = Path(__file__).parents[1]
@@ -246,8 +248,15 @@ def use_view(shards, rng):
 def sound_view(root):
     """Its JSON file and its records. The shards have a plain subset, whole weights, fractions, and nothing."""
     sf.write(({"cls": number} for number in range(16)), root / "shards", max_samples=4)
-    weights = [1, 0, 1, 1, 2, 1, 0, 3, 0.5, 1.25, 2.5, 0, 0, 0, 0, 0]
-    sf.select(root / "shards", root / "view", weight=f"{weights}[cls + 1]")
+    numbers = np.array([0, 2, 3])
+    parts = [
+        (view.Chosen(numbers), 3),
+        (view.Chosen(numbers, np.array([2, 1, 3]) * UNIT), 6),
+        (view.Chosen(numbers, np.array([2, 5, 10]) * UNIT // 4), 4),
+        (view.Chosen(numbers[:0]), 0),
+    ]
+    # Not with `select`, since DuckDB does not run under the sanitizer.
+    ViewWriter(ShardSet(root / "shards"), str(root / "view"), {}, False).write(parts)
     about = (root / "view" / view.NAME).read_bytes()
     columns = json.loads(about)["shards"]
     records = io.BytesIO((root / "view" / view.records_name(columns["hash"])).read_bytes())
