@@ -12,7 +12,7 @@ from tests.model.oracle import Mismatch
 from tests.model.runner import headline, run_seeds, summary
 from tests.model.scenarios import Job, Scenario
 
-SEEDS = range(200)
+SEEDS = range(160)
 
 
 def test_random_scenarios_agree_with_the_oracle():

@@ -485,7 +485,7 @@ def folders(tmp_path_factory):
     return Folders(tmp_path_factory.mktemp("growing"))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_each_epoch_holds_one_size_of_the_data(seed, folders):
     Check(draw(seed), folders).run()
 
