@@ -116,12 +116,13 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the position but nothing running, for trainers that spawn their ranks."""
-        return self.__dict__ | {"_cursor": self._cursor.position, "_program": growth.saved_eras(self._program)}
+        eras = growth.saved_eras(self._program)
+        return self.__dict__ | {"_cursor": self._cursor.position, "_program": None, "eras": eras}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
         program = compile_recipe(self._pipe._recipe, endless=bool(self._steps))
-        self._program = growth.with_eras(program, attributes["_program"])
+        self._program = growth.with_eras(program, self.__dict__.pop("eras"))
         self._open_cursor(attributes["_cursor"])
 
     def __repr__(self) -> str:
@@ -166,7 +167,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that is running, or else the one that the next `iter()` runs."""
+        """The epoch of the next batch. So it moves on as an epoch's last batch is handed out, if that is known."""
         return self._cursor.position.visible_epoch
 
     def set_epoch(self, epoch: int) -> None:

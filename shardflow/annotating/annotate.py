@@ -10,7 +10,7 @@ from typing import Any
 
 from shardflow.annotating.annotator import Annotator
 from shardflow.catalog.dataset import Location
-from shardflow.derived.attach import Attached, check_replacing, jobs_for
+from shardflow.derived.side_jobs import Attached, check_replacing, jobs_for
 from shardflow.errors import ShardflowError
 from shardflow.graph.recipe import Grouped, Recipe, Shuffle, group_layout
 from shardflow.graph.segment import Stage
@@ -148,6 +148,8 @@ def _jobs(recipe: Recipe, fn: Any, with_values: bool) -> list[Job]:
 def _own_shards(count: int, part: Part | None, layout: Layout) -> list[int]:
     shards = range(count)[part[0] :: part[1]] if part else range(count)
     own = list(shards[layout.rank :: layout.world_size])
-    if part and tuple(part) == layout:  # perhaps each rank is a part of its own, so it looks after the rest too
+    # With part=(rank, world_size), no other rank may share this part. So after its own shards it writes those of the
+    # part that nobody has written by then.
+    if part and tuple(part) == layout:
         own += sorted(set(shards) - set(own))
     return own

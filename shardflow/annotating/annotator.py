@@ -30,13 +30,12 @@ from shardflow.plan.split import Layout
 from shardflow.progress import progress
 from shardflow.sources.indexed import IndexedSource
 from shardflow.sources.lane import spot_of
-from shardflow.storage.store import as_storage_error
+from shardflow.storage.store import SCRATCH, as_storage_error
 from shardflow.writer.side_set import Job, SideSet, SideShard, field_name
 
 log = logging.getLogger("shardflow")
 
 _ALONE = Layout(0, 1)
-_SCRATCH = "the scratch space (TMPDIR moves it)"
 
 
 class _OneShard(IndexedSource):
@@ -75,7 +74,7 @@ class Annotator:
             for number in waiting:
                 if side_set.is_written(number):
                     continue
-                with as_storage_error(_SCRATCH):
+                with as_storage_error(SCRATCH):
                     spool = tempfile.TemporaryFile()  # noqa: SIM115
                 with spool:
                     shard = SideShard(side_set.storage, side_set.folder, number, self._samples(number, spool, advance))
@@ -96,10 +95,10 @@ class Annotator:
             samples = [stored[spot_of(member).position] for member in address[1]]
             samples = self._in_order_of(batch, samples, keys)
             for sample, fields in zip(samples, self._apply(batch, samples, keys)):
-                with as_storage_error(_SCRATCH):
+                with as_storage_error(SCRATCH):
                     places[sample] = spool.tell(), spool.write(pickle.dumps(fields))
             advance(len(samples))
-        with as_storage_error(_SCRATCH):
+        with as_storage_error(SCRATCH):
             spool.flush()
         return (
             (key, pickle.loads(os.pread(spool.fileno(), *places[sample][::-1])) if sample in places else {})

@@ -1,7 +1,6 @@
 """A set of shards with the options for reading it."""
 
 import copy
-import functools
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -31,9 +30,14 @@ JoinOption = Location | Iterable[Location] | None
 _CACHE_SIZE = "32GiB"
 
 
-@functools.cache
+_said: dict[str, object] = {}
+
+
 def say_once(message: str) -> None:
-    log.warning("%s", message)
+    """Also where threads come at the same time."""
+    mark = object()
+    if _said.setdefault(message, mark) is mark:
+        log.warning("%s", message)
 
 
 def field_names(spec: str | Iterable[str]) -> list[str]:
@@ -83,6 +87,18 @@ class ShardSet:
         if view is not None:
             found = read_view(self.storage, urls.normalize(view), limits)
             self.view = found.fitted(self.table, self.name, skip_missing)
+        else:
+            self._refuse_mixed_labels()
+
+    def _refuse_mixed_labels(self) -> None:
+        classes = self.table.classes
+        for side in self.sides:
+            if classes and side.table.classes not in (None, classes) and side.table.missing.any():
+                raise ShardError(
+                    f"{side.name}: it has labels for only some samples, and other class names than the rest have; "
+                    "read through the view that it was made for"
+                )
+            classes = side.table.classes or classes
 
     def _find(self, source: patterns.Source, index: IndexOption, skip_missing: bool, check: bool, quiet: bool) -> None:
         manifests = index if isinstance(index, bool) else index == "auto" or os.fspath(index)

@@ -106,10 +106,13 @@ class Table:
     def total(self) -> int:
         return int(self.firsts[-1])
 
-    def identity(self, shard_count: int | None = None) -> str:
-        """Describes the data, or its first shards, and not where it is, so that a state survives a move."""
+    def identity(self, shard_count: int | None = None, by_index: bool = False) -> str:
+        """Describes the data, or its first shards, and not where it is, so that a state survives a move.
+
+        Version 0.1 goes `by_index`, since it does not know the checksums of members from the rest of an index.
+        """
         if self.indexed:
-            parts = self.contents[:shard_count]
+            parts = (self._column("digest") if by_index else self.contents)[:shard_count]
             what = f"{self.firsts[len(parts)]:,} samples in {len(parts):,} shards"
         else:
             parts = [f"{urls.split(urls.redact(shard.url))[1]} {shard.size}" for shard in self.shards]

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ import numpy as np
 
 from shardflow.catalog import patterns
 from shardflow.catalog.dataset import IndexOption, Location, ShardSet
-from shardflow.catalog.manifest import Entry, Manifest
+from shardflow.catalog.manifest import Entry
 from shardflow.catalog.reader import Reader
 from shardflow.derived.database import Database, Stored
 from shardflow.derived.matching import Matcher, Matches
+from shardflow.derived.side_jobs import Attached, check_replacing, jobs_for
 from shardflow.derived.side_values import Convert, Fields, Values, open_values
 from shardflow.errors import ShardflowError
 from shardflow.limits import DEFAULT_LIMITS, Limits, check_int, one_of, parse_size
@@ -32,26 +33,6 @@ log = logging.getLogger("shardflow")
 
 _KEEP = 'With missing="keep" (--missing keep) such a sample goes without'
 _WORTH_PROCESSES = 200_000  # samples
-
-
-class Attached(NamedTuple):
-    """A side set: all of it once it is `finished`, and otherwise the shards that this call wrote."""
-
-    samples: int  # that have a value
-    missing: int  # that have none
-    shards: int
-    bytes: int
-    finished: bool  # False while other parts or ranks have shards left to write
-    already_done: bool  # this call had nothing to write
-    matches: Matches | None = None  # of `attach`, unless it had nothing to write
-
-    @staticmethod
-    def of(manifest: Manifest | None, written: Sequence[Entry], matches: Matches | None = None) -> "Attached":
-        entries = manifest.shards if manifest else written
-        missing = sum(entry.get("missing", 0) for entry in entries)
-        samples = sum(entry["samples"] for entry in entries) - missing
-        size = sum(entry["size"] for entry in entries)
-        return Attached(samples, missing, len(entries), size, bool(manifest), not written, matches)
 
 
 def attach(
@@ -103,12 +84,18 @@ def attach(
     context = Context(shards.storage, limits, urls.normalize(dest))
     method = Fingerprint()
     method.add(None if digits is None else check_int(digits, "digits"))
-    values = open_values(side, on, fields, format, context, options, method)
+    values = open_values(side, on, fields, format, context, options, method, shards.classes)
+    if keeps and values.classes not in (None, shards.classes) and _has_labels(shards):
+        raise ShardflowError(
+            f'{values.name}: its class names are not those of {shards.name}, so the labels that missing="keep" '
+            "leaves would be numbered differently; give every sample a label, or use another field than cls"
+        )
     jobs = jobs_for(shards, method.hexdigest(), "")
     side_set = SideSet(shards, shards.storage, context.dest, values.classes)
 
     everything = range(len(jobs))
     own = everything[part[0] :: part[1]] if part else everything
+    # The shards that `append` keeps were matched to other input, so their keys are not looked for in this.
     waiting, kept = (list(own), []) if overwrite else side_set.survey(own, jobs, append)
     if not waiting:
         done = Attached.of(side_set.finish(), [])
@@ -128,20 +115,8 @@ def attach(
     return Attached.of(side_set.finish(), written, matches)
 
 
-def check_replacing(append: bool, overwrite: bool, shared: bool) -> None:
-    if append and overwrite:
-        raise ValueError("append and overwrite exclude each other")
-    if overwrite and shared:
-        raise ValueError("parts cannot overwrite, since they would delete each other's shards; empty the folder first")
-
-
-def jobs_for(shards: ShardSet, method: str, values: str) -> list[Job]:
-    """One for each shard. None depends on the other shards, so that a side set can grow with its source."""
-    columns = [side.table.contents for side in shards.sides]
-    if shards.view:
-        columns.append(shards.view.hashes)
-    inputs = ["".join(column[number][:12] for column in columns) for number in range(len(shards.table.shards))]
-    return [Job(method[:16], values[:16], each) for each in inputs]
+def _has_labels(shards: ShardSet) -> bool:
+    return any("cls" in Reader(shards).index(number).fields for number in np.flatnonzero(shards.table.counts)[:1])
 
 
 def _place(

@@ -1,10 +1,14 @@
 """The SQL types of text tables' columns. DuckDB's own guesses would read dates into text, and round large integers."""
 
+import logging
 import math
 from typing import Any
 
 from shardflow.derived.database import Database, quote_name
 
+log = logging.getLogger("shardflow")
+
+_NO_NUMBER = "('', 'na', 'n/a', '#n/a', 'null', 'none')"  # as R, spreadsheets and Python write a missing one
 _INTEGER = "[+-]?(0|[1-9][0-9]*)"
 _NUMBERS = ("BIGINT", "HUGEINT", "DOUBLE")  # each holds those before it
 
@@ -17,17 +21,38 @@ _FITS = {
 }
 
 
-def typed_cells(database: Database, rows: str, names: list[str]) -> list[str]:
+def typed_cells(database: Database, rows: str, names: list[str], table: str) -> list[str]:
     """SQL for these columns of `rows`, which are all text, each in the first type that fits its filled cells."""
-    cells = [f"nullif(trim({quote_name(name)}), '')" for name in names]
+    texts = [f"trim({quote_name(name)})" for name in names]
+    cells = [f"CASE WHEN lower({text}) NOT IN {_NO_NUMBER} THEN {text} END" for text in texts]
     tests = [f"bool_and({fits.format(cell)}) FILTER ({cell} IS NOT NULL)" for cell in cells for fits in _FITS.values()]
     found = iter(database.rows(f"SELECT {', '.join(tests)} FROM {rows}")[0] if names else ())
     columns = []
     for name, cell in zip(names, cells):
         fitting = [kind for kind in _FITS if next(found)]
-        value = f"{cell}::{fitting[0]}" if fitting else f"coalesce({quote_name(name)}, '')"
+        if not fitting:
+            warn_of_text_among_numbers(database, rows, name, table)
+        value = f"({cell})::{fitting[0]}" if fitting else f"coalesce({quote_name(name)}, '')"
         columns.append(f"{value} AS {quote_name(name)}")
     return columns
+
+
+def warn_of_text_among_numbers(database: Database, rows: str, name: str, table: str) -> None:
+    """Compared as text, "640" is more than "1200"."""
+    column = quote_name(name)
+    number = f"try_cast({column} AS DOUBLE)"
+    ((numbers, filled, text),) = database.rows(
+        f"SELECT count({number}), count({column}), min({column}) FILTER ({number} IS NULL) FROM {rows}"
+    )
+    if text is not None and 2 * numbers >= filled:
+        log.warning(
+            "%s: the column %r is compared as text, since among its numbers it has %r; mend that, or write "
+            "try_cast(%s AS DOUBLE)",
+            table,
+            name,
+            text[:40],
+            column,
+        )
 
 
 class JsonType:
@@ -35,6 +60,7 @@ class JsonType:
 
     def __init__(self) -> None:
         self._kind: str | None = None
+        self.mixed = False
         self.members: dict[str, JsonType] = {}  # of objects; a list's items are under ""
 
     def admit(self, value: Any) -> Any:
@@ -65,6 +91,7 @@ class JsonType:
             self._kind = max(self._kind, kind, key=_NUMBERS.index)
         else:
             self._kind = "VARCHAR"
+            self.mixed = True
 
     def sql(self) -> str:
         if self._kind == "LIST":

@@ -15,12 +15,11 @@ from shardflow.errors import ShardflowError
 from shardflow.fields.base import extra
 from shardflow.limits import MiB, format_size
 from shardflow.pools.cores import cores_per_rank
-from shardflow.storage.store import as_storage_error
+from shardflow.storage.store import SCRATCH, as_storage_error
 
 ROWS_AT_ONCE = 1 << 16
 
 _MEMORY_A_THREAD = 256 * MiB
-_SCRATCH = "the scratch space (TMPDIR moves it)"
 
 
 class QueryError(ShardflowError):
@@ -46,7 +45,7 @@ class Database:
         self._duckdb = extra("duckdb", "sql", "matching keys")
         self._memory = memory
         self._numbers = itertools.count()
-        with as_storage_error(_SCRATCH):
+        with as_storage_error(SCRATCH):
             self._folder = tempfile.TemporaryDirectory(prefix="shardflow-")
         self._connection = self._duckdb.connect(
             config={
@@ -78,7 +77,7 @@ class Database:
 
     @contextlib.contextmanager
     def new_file(self, extension: str, mode: str = "wb", **options: Any) -> Iterator[Any]:
-        with as_storage_error(_SCRATCH), open(self.new_path(extension), mode, **options) as file:
+        with as_storage_error(SCRATCH), open(self.new_path(extension), mode, **options) as file:
             yield file
 
     def rows(self, query: str) -> list[tuple[Any, ...]]:
@@ -86,11 +85,11 @@ class Database:
             return self._connection.execute(query).fetchall()
         except self._duckdb.OutOfMemoryException:
             raise ShardflowError(
-                f"the query needs more than {format_size(self._memory)} of memory, or more room in {_SCRATCH}; "
+                f"the query needs more than {format_size(self._memory)} of memory, or more room in {SCRATCH}; "
                 "memory= (--memory) raises the first"
             ) from None
         except self._duckdb.IOException as error:
-            raise ShardflowError(f"{_SCRATCH}: {_first_line(error)}") from None
+            raise ShardflowError(f"{SCRATCH}: {_first_line(error)}") from None
         except self._duckdb.Error as error:
             raise QueryError(_first_line(error)) from None
 
@@ -117,7 +116,7 @@ class Database:
         rows = 0
         # Statistics leave out NaN, and DuckDB would conclude from them that there is none.
         open_writer = functools.partial(arrow("parquet").ParquetWriter, write_statistics=False, use_dictionary=False)
-        with as_storage_error(_SCRATCH), open_writer(stored.path, schema) as writer:
+        with as_storage_error(SCRATCH), open_writer(stored.path, schema) as writer:
             for columns in batches:
                 waiting.append(arrow().record_batch(columns, schema=schema))
                 rows += len(waiting[-1])

@@ -117,7 +117,10 @@ class Matcher:
         if unused and not self._shards.view:
             log.warning("%s: keys that match no sample: %s, such as %r", name, f"{unused:,}", an_unused)
         if twice:
-            log.warning("%s: keys that came twice: %s, such as %r; the first row counts", name, f"{twice:,}", a_twice)
+            row = "row" if usable == "true" else "row that passes"
+            log.warning(
+                "%s: keys that came twice: %s, such as %r; the first %s counts", name, f"{twice:,}", a_twice, row
+            )
         if shared := matched - (keys - unused):
             log.warning(
                 "%s: keys do not tell its samples apart: %s have the key of an earlier one, and are treated like it",

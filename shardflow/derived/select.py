@@ -85,7 +85,8 @@ def select(
         raise ValueError(f"fraction is a share above 0 and up to 1, not {fraction}")
     _refuse_idle("fraction", fraction is not None, seed=check_int(seed, "seed", -(2**63)))
     _refuse_idle("table", table is not None, format=format, **dict.fromkeys(options, True))
-    _refuse_idle("table, keys or exclude", has_keys, on=on != "key", digits=digits is not None)
+    _refuse_idle("table, keys or exclude", has_keys, digits=digits)
+    most_memory = parse_size(memory, "memory")
     skip_errors = one_of(errors, "errors", ("raise", "skip")) == "skip"
     _refuse_idle("SQL over the samples' own metadata", reads_metadata, join=join, errors=skip_errors)
     if unknown := options.keys() - {"header", "delimiter", "encoding"}:
@@ -106,6 +107,8 @@ def select(
     if fraction is not None:
         made_with |= {"fraction": float(fraction), "seed": int(seed)}
     context = Context(shards.storage, limits, urls.normalize(dest))
+    has_table = table is not None or tables.is_table(keys, context) or tables.is_table(exclude, context)
+    _refuse_idle("a table", has_table, on=on != "key")
     writer = ViewWriter(shards, context.dest, made_with, overwrite)
 
     with contextlib.ExitStack() as stack:
@@ -113,7 +116,7 @@ def select(
         matches: dict[str, Matches] = {}
         label_count = 1
         if query.texts or has_keys:
-            database = stack.enter_context(Database(parse_size(memory, "memory")))
+            database = stack.enter_context(Database(most_memory))
             conditions = _Conditions(database, shards, context, on, digits)
             if table is not None:
                 conditions.of_table(query, tables.open_table(table, format, context, options))

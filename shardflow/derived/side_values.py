@@ -75,8 +75,9 @@ def open_values(
     context: Context,
     options: dict[str, Any],
     job: Fingerprint,
+    known_classes: list[str] | None,
 ) -> Values:
-    """It adds to `job` all that the values depend on."""
+    """It adds to `job` all that the values depend on. Labels among the `known_classes` keep their numbers."""
     if not isinstance(fields, Mapping | None):
         fields = {name: name for name in ([fields] if isinstance(fields, str) else fields)}
     if fields is not None:
@@ -102,8 +103,12 @@ def open_values(
     _check_names(fields)
     table = tables.open_table(side, format, context, options | {"fields": fields})
     table.describe(job)
-    convert = _FromTable.of(table)
-    return Values(table.name, lambda: _from_table(table, key, convert.columns), convert, table.classes)
+    classes = table.classes
+    if classes and known_classes and set(classes) <= set(known_classes):
+        classes = known_classes
+        job.add(classes)
+    convert = _FromTable.of(table, classes)
+    return Values(table.name, lambda: _from_table(table, key, convert.columns), convert, classes)
 
 
 def _check_names(fields: Mapping[str, Any]) -> None:
@@ -162,10 +167,12 @@ class _FromTable:
     text_field: str | None  # if that is all there is: the common case, and much the fastest
 
     @staticmethod
-    def of(table: Table) -> "_FromTable":
+    def of(table: Table, classes: list[str] | None) -> "_FromTable":
         load = table.load
         assert isinstance(load, RowToSample)
         load = replace(load, fields={field_name(field): names for field, names in load.fields.items()})
+        if classes:
+            load = replace(load, classes={name: number for number, name in enumerate(classes)})
         lists = list(load.fields.values())
         columns = None if None in lists else list(dict.fromkeys(name for names in lists for name in names or ()))
         single = {field: names[0] for field, names in load.fields.items() if names and len(names) == 1}

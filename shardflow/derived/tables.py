@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shardflow.catalog import patterns
-from shardflow.derived.column_types import JsonType, typed_cells
+from shardflow.derived.column_types import JsonType, typed_cells, warn_of_text_among_numbers
 from shardflow.derived.database import ROWS_AT_ONCE, Database, Stored, arrow, quote_name, quote_text
 from shardflow.derived.matching import readable_keys
 from shardflow.errors import NotFound, ShardflowError
@@ -105,10 +105,14 @@ def stage_objects(database: Database, rows: Iterable[dict[str, Any]], table: str
         raise ShardflowError(f"{table}: there is no sample to choose from")
     _refuse_twins(types.members, table)
     columns = ", ".join(f"{quote_text(name)}: {quote_text(kind.sql())}" for name, kind in types.members.items())
-    return (
+    staged = (
         f"read_json({quote_text(file.name)}, format='newline_delimited', columns={{{columns}}}, "
         f"maximum_object_size={_LARGEST_ROW}, hive_partitioning=false)"
     )
+    for name, kind in types.members.items():
+        if kind.mixed:
+            warn_of_text_among_numbers(database, staged, name, table)
+    return staged
 
 
 def _stage_csv(database: Database, table: Table, on: str, mentioned: Mentioned) -> str:
@@ -124,7 +128,7 @@ def _stage_csv(database: Database, table: Table, on: str, mentioned: Mentioned) 
         f"quote='\"', escape='\"', new_line='\\n', max_line_size={_LARGEST_ROW}, buffer_size={2 * _LARGEST_ROW}, "
         "hive_partitioning=false)"
     )
-    return f"(SELECT {', '.join([quote_name(KEY), *typed_cells(database, rows, names)])} FROM {rows})"
+    return f"(SELECT {', '.join([quote_name(KEY), *typed_cells(database, rows, names, table.name)])} FROM {rows})"
 
 
 def _stage_parquet(database: Database, table: Parquet, on: str, mentioned: Mentioned) -> str:
@@ -149,11 +153,16 @@ def _as_text(keys: Any) -> Any:
     return key_texts(keys.to_pylist())
 
 
+def is_table(keys: Any, context: Context) -> bool:
+    is_path = isinstance(keys, (str, os.PathLike))
+    return is_path and all(format_by_name(urls.split(url)[1]) in TABLES for url in _files(keys, context))
+
+
 def stage_keys(database: Database, keys: Any, on: str | int, context: Context) -> Stored:
     """From a list, a table, or a text file with a key on each line."""
     if not isinstance(keys, (str, os.PathLike)):
         batches = _listed_keys(keys)
-    elif all(format_by_name(urls.split(url)[1]) in TABLES for url in _files(keys, context)):
+    elif is_table(keys, context):
         batches = _keys_in_table(keys, on, context)
     else:
         batches = _in_batches(_lines(_files(keys, context), context))

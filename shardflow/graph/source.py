@@ -63,6 +63,10 @@ class Source:
         """Whatever decides the order besides the seed."""
         return ["shuffled" if shuffling.permute else "in order"]
 
+    def was_described_as(self, data: str) -> bool:
+        """Whether `data` is what an older release gives for this same data."""
+        return False
+
     def earlier_shards(self, data: str) -> int | None:
         """If `data` is what `describe_data` gave before this source grew, how many shards it had then."""
         return None

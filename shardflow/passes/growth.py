@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardflow.errors import StateError
 from shardflow.graph.program import Era, Program
+from shardflow.graph.source import Source
 from shardflow.graph.states import States, is_count
 from shardflow.graph.step import Step
 
@@ -60,6 +61,11 @@ def _reached(
         yield from _reached(child, child_signature, epoch, child_nodes)
 
 
+def _update(signatures: list[dict[str, Any]], source: Source) -> None:
+    for signature in signatures:
+        signature["data"] = source.describe_data()
+
+
 def take_in(program: Program, stands: list[Stand], eras: Eras, refusal: str | None) -> Eras:
     """The saved `eras`, with one more for each source that has grown since.
 
@@ -74,8 +80,12 @@ def take_in(program: Program, stands: list[Stand], eras: Eras, refusal: str | No
     for name, ranks in by_name.items():
         source = ranks[0].program.source
         signatures = [each.signature for each in ranks if each.signature]
-        described = {signature["data"] for signature in signatures}
-        if len(described) != 1 or not (shards := source.earlier_shards(data := described.pop())):
+        described = {signature["data"] for signature in signatures} - {source.describe_data()}
+        if described and all(map(source.was_described_as, described)):
+            _update(signatures, source)
+            continue
+        alike = len({signature["data"] for signature in signatures}) == 1
+        if not described or not alike or not (shards := source.earlier_shards(data := described.pop())):
             continue
         what = f'the source "{name[:-1]}"' if name else "the data"
         if not source.growing:
@@ -89,7 +99,6 @@ def take_in(program: Program, stands: list[Stand], eras: Eras, refusal: str | No
         earlier = eras.get(name, [])
         if last_epoch > (earlier[-1][0] if earlier else -1):
             eras[name] = [*earlier, [last_epoch, shards]]
-        for signature in signatures:
-            signature["data"] = source.describe_data()
+        _update(signatures, source)
         log.warning("%s has grown since the state was saved; its new shards are read from its next epoch on", what)
     return eras

@@ -42,7 +42,11 @@ class IndexedSource(ShardSource, SizedSource):
     def portions(self, shard_count: int | None) -> Portions:
         return self.shards.portions(shard_count)
 
+    def was_described_as(self, data: str) -> bool:
+        return not self.shards.view and data == self.shards.table.identity(by_index=True)
+
     def earlier_shards(self, data: str) -> int | None:
+        """States hold the number of shards only in this text, whose form is therefore fixed."""
         found = re.search(r"samples in ([\d,]+) shards", data)
         count = int(found[1].replace(",", "")) if found else 0
         return count if 0 < count < len(self.shards.table.shards) and self.shards.identity(count) == data else None

@@ -23,6 +23,7 @@ from shardflow.storage.pipe import Pipe
 T = TypeVar("T")
 log = logging.getLogger("shardflow")
 
+SCRATCH = "the scratch space (TMPDIR moves it)"  # names temporary files in errors
 RETRY_DEADLINE = 300.0
 # Until storage has answered once, a mistyped endpoint is likelier than an outage.
 _FIRST_CONTACT_DEADLINE = 30.0

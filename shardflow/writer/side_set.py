@@ -210,6 +210,8 @@ class SideSet:
                 advice = ". To keep that and add only the new shards, pass --append (append=True)" if grown else ""
                 raise self._refuse(f"it holds a side set made from other input or with other options{advice}")
             kept.append(number)
+        if len(kept) == len(contents):
+            raise self._refuse("append adds values only for new shards, and it has all of the source's already")
         if kept and found.manifest and found.manifest.classes != self._classes:
             raise self._refuse("its class names differ from the new data's, so the labels would not agree")
         return [number for number in own if not found.has(number)], kept

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import shardflow as sf
 from shardflow import native
 from shardflow.archive import index, pack
+from shardflow.catalog import table
 from tests.support.data import damage, flat, ids, numbered, plain, write_tar
 from tests.support.ranks import cli
 from tests.support.resuming import advance
@@ -199,3 +200,13 @@ def test_states_outlive_the_users_cache_of_old_indexes(source, tmp_path, monkeyp
         loader = sf.Loader(ids(tmp_path / "bare"))
         loader.load_state_dict(state)
         assert sorted(flat([taken, list(loader)])) == list(range(40))
+
+
+def test_a_state_that_the_first_release_saved_on_a_new_index_loads(source, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "content_of", lambda entry: entry["index"])
+        taken, state = advance(sf.Loader(ids(source)), 7)
+    loader = sf.Loader(ids(source))
+    assert json.loads(state["shardflow"])["data"] != json.loads(loader.state_dict()["shardflow"])["data"]
+    loader.load_state_dict(state)
+    assert sorted(flat([taken, list(loader)])) == list(range(40))

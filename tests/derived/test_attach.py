@@ -253,3 +253,27 @@ def test_a_forgotten_view_and_a_mistyped_field_are_pointed_out(source, tmp_path,
     assert not caplog.text
     list(sf.shards(source, join=tmp_path / "side", fields="new"))
     assert 'fields= names "new"' in caplog.text
+
+
+def test_corrected_labels_keep_the_sources_numbers_and_other_names_need_every_sample(tmp_path):
+    def labelled(name, labels):
+        return write_table(tmp_path / name, ({"key": key(i), "cls": label} for i, label in labels.items()))
+
+    source = tmp_path / "data"
+    sf.write(labelled("all.csv", dict(enumerate(["bird", "cat", "dog"]))), source, key="key", fields={"cls": "cls"})
+    sf.attach(source, tmp_path / "mended", labelled("mend.csv", {1: "dog"}), missing="keep")
+    assert joined(source, tmp_path / "mended", "cls") == [0, 2, 2]
+    assert sf.shards(source, join=tmp_path / "mended").classes == ["bird", "cat", "dog"]
+    with pytest.raises(sf.ShardflowError, match="numbered differently"):
+        sf.attach(source, tmp_path / "side", labelled("new.csv", {1: "fox"}), missing="keep")
+    sf.select(source, tmp_path / "view", keys=[key(1)])
+    sf.attach(source, tmp_path / "side", tmp_path / "new.csv", view=tmp_path / "view")
+    assert sf.shards(source, view=tmp_path / "view", join=tmp_path / "side").classes == ["fox"]
+    with pytest.raises(sf.ShardflowError, match="labels for only some samples"):
+        sf.shards(source, join=tmp_path / "side")
+
+
+def test_append_with_no_new_shards_is_refused(source, tmp_path):
+    sf.attach(source, tmp_path / "side", captions(tmp_path / "a.csv", range(9)), missing="keep")
+    with pytest.raises(sf.ShardflowError, match="only for new shards"):
+        sf.attach(source, tmp_path / "side", captions(tmp_path / "b.csv", range(9, 20)), missing="keep", append=True)

@@ -336,3 +336,13 @@ def test_shards_with_the_same_bytes_keep_their_own_samples(tmp_path):
     paths = [write_tar(tmp_path / name, [(f"{name == 'b.tar'}{i}.txt", b"") for i in range(3)]) for name in names]
     assert sf.select(paths, tmp_path / "view", fraction=0.45).samples == 4
     assert len(sf.shards(paths[::-1], view=tmp_path / "view")) == 4
+
+
+def test_text_among_numbers_is_an_empty_value_or_is_named(chosen, tmp_path, caplog):
+    sides = {"width": [640, 1024, "NA"], "height": [1200, 768, " #N/A"]}
+    assert chosen(table=rows_of(tmp_path, "csv", **sides), where="width > height") == [1]
+    for kind in ("csv", "jsonl"):
+        caplog.clear()
+        with pytest.raises(sf.ShardflowError, match="does not work"):
+            chosen(table=rows_of(tmp_path, kind, width=[640, 1024, "1,024"]), where="width > 700")
+        assert "'width' is compared as text, since among its numbers it has '1,024'" in caplog.text
