@@ -53,11 +53,16 @@ def test_code_blocks_run(page, workplace):
     assert "Traceback" not in python("-c", code(page, "python"), **workplace).stderr
 
 
+def headings(path):
+    """As in their anchors, which leave out commas."""
+    return path.read_text().lower().replace(",", "")
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target
-        assert path.exists() and (not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower())
+        assert path.exists() and (not anchor or f"# {anchor.replace('-', ' ')}\n" in headings(path))
 
 
 def public_callables():

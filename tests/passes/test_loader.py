@@ -36,7 +36,9 @@ def epochs(folder):
 
 def leftovers():
     threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("shardflow")]
-    children = [child for child in psutil.Process().children() if "shardflow.pools.worker" in " ".join(child.cmdline())]
+    # Another test's child may be a zombie, which has no command line.
+    commands = {child: child.as_dict(["cmdline"])["cmdline"] or [] for child in psutil.Process().children()}
+    children = [child for child, command in commands.items() if "shardflow.pools.worker" in " ".join(command)]
     return threads, children, psutil.Process().num_fds()
 
 
