@@ -1,9 +1,11 @@
 """From a recipe to a program: fusing stages, placing the shuffle, and telling whether the count is fixed."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardflow.graph.program import Program
+from shardflow.graph.program import LastRound, Program
 from shardflow.graph.recipe import Grouped, Operation, Recipe, Shuffle
 from shardflow.graph.segment import Segment, Stage
 from shardflow.graph.source import Source
@@ -30,40 +32,99 @@ class _InMix(NamedTuple):
     name: str
     shuffled: bool
     collated: bool  # a built-in collate comes after the mix
+    riffle: bool  # it is part of an exact mix
+    repeated: bool  # the mix opens it anew for each epoch
+    max_epochs: float | None
 
 
-def compile_recipe(recipe: Recipe, endless: bool = False) -> Program:
-    """With `endless`, a finite recipe is repeated for ever."""
-    program = _compile(recipe, endless, None)
-    repeats = any(isinstance(step, Repeat) for step in program.steps)
-    drifts = recipe.options.uneven == "keep" and repeats  # ranks with shorter shares get ahead, round by round
-    program.shared = program.counted[-1] and not drifts
-    program.rotates = not program.counted[-1]
+class Lanes(NamedTuple):
+    """The Loader's options for them."""
+
+    number: int
+    same_shards: bool
+
+
+def compile_recipe(
+    recipe: Recipe, endless: bool = False, lanes: Lanes | None = None, may_count: bool = True
+) -> Program:
+    """With `endless`, a finite recipe is repeated for ever. `may_count` allows an exact mix its fixed count."""
+    for counts in (True, False) if may_count and recipe.source.exact else (False,):
+        program = _compile(recipe, None, lanes, counts)
+        if endless and not program.endless[-1]:
+            _append(program, Repeat(None))
+        _settle(program)
+        if program.shared:
+            break
     return program
 
 
-def _compile(recipe: Recipe, endless: bool, mix: _InMix | None) -> Program:
-    source = recipe.source
+def with_steps(program: Program, steps: Sequence[Segment | Step]) -> Program:
+    """A copy of a whole pipeline's program, with these steps after its source."""
+    other = replace(program, steps=[], counted=program.counted[:1], endless=program.endless[:1])
+    for step in steps:
+        _append(other, step)
+    _settle(other)
+    return other
+
+
+def _settle(program: Program) -> None:
+    repeats = any(isinstance(step, Repeat) for step in program.steps)
+    drifts = program.options.uneven == "keep" and repeats  # ranks with shorter shares get ahead, round by round
+    program.shared = program.counted[-1] and not drifts
+    program.rotates = not program.counted[-1]
+
+
+def _compile(recipe: Recipe, mix: _InMix | None, lanes: Lanes | None, counts: bool) -> Program:
+    """With `counts`, exact mixes take their form of fixed count. It holds only if the whole program is then shared."""
+    source = (recipe.source.with_fixed_count(lanes.number if lanes else 1) if counts else None) or recipe.source
     name = mix.name if mix else ""
     unpacked = _unpack(recipe.operations)
     if mix and mix.shuffled and not any(isinstance(operation, (Shuffle, Take)) for operation in unpacked):
         unpacked.insert(0, Shuffle(None))
     operations, shuffling = _place_shuffles(unpacked, source)
+    riffle = bool(lanes or source.exact or (mix and mix.riffle))
+    shuffling = replace(shuffling, riffle=riffle, same_shards=bool(lanes and lanes.same_shards))
     operations, collated = _tell_what_follows(operations, bool(mix and mix.collated))
-    children = {
-        label: _compile(child, True, _InMix(f"{name}{label}/", shuffling.deal, collated))
-        for label, child in source.recipes.items()
-    }
-    program = Program(source, recipe.options, shuffling, name, children, rotates=True)
-    program.counted.append(source.size is not None)
+    children = {}
+    for label, child in source.recipes.items():
+        place = _InMix(
+            f"{name}{label}/", shuffling.deal, collated, riffle, source.repeats_children, source.max_epochs(label)
+        )
+        children[label] = _compile(child, place, lanes, source.repeats_children)
+    program = Program(source, recipe.options, shuffling, name, children, rotates=True, lanes=lanes and lanes.number)
+    program.counted.append(source.counted and all(map(_has_fixed_epochs, children.values())))
     program.endless.append(source.endless)
     program.form = max((child.form for child in children.values()), default=Form.SAMPLES)
     kinds = {child.collated for child in children.values()} or {False}
     program.collated = kinds.pop() if len(kinds) == 1 else None
     _fuse(program, [*source.first_stages(recipe.options), *operations])
-    if endless and not program.endless[-1]:
-        _append(program, Repeat(None))
+    if mix and mix.repeated:
+        # With steps, a rank's count does not follow from its share of the samples, so the shares are evened out.
+        program.shared = bool(children) or any(isinstance(step, Step) for step in program.steps)
+        program.rotates = not program.shared
+    elif mix:
+        _repeat_in_mix(program, mix.max_epochs)
     return program
+
+
+def _has_fixed_epochs(child: Program) -> bool:
+    return child.counted[-1] and not child.endless[-1] and not (child.shared and child.options.uneven == "keep")
+
+
+def _repeat_in_mix(program: Program, max_epochs: float | None) -> None:
+    if max_epochs is None:
+        if not program.endless[-1]:
+            _append(program, Repeat(None))
+        return
+    label = program.name[:-1]
+    if program.endless[-1]:
+        raise ValueError(f'max_epochs cannot retire the source "{label}", which is endless')
+    if max_epochs % 1:
+        if program.source.size is None:
+            raise ValueError(f'max_epochs must be whole for the source "{label}", since its size is not known')
+        inner = math.prod(step.rounds for step in program.steps if isinstance(step, Step))
+        program.last_round = LastRound(math.ceil(max_epochs) * inner, inner, max_epochs % 1)
+    _append(program, Repeat(math.ceil(max_epochs)))
 
 
 def _fuse(program: Program, operations: list[Stage | Step]) -> None:

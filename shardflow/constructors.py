@@ -1,7 +1,6 @@
 """Where a pipeline starts: shards, a map-style dataset, or a mix of other pipelines."""
 
 import logging
-import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -14,7 +13,9 @@ from shardflow.limits import DEFAULT_LIMITS, Limits, one_of, parse_size
 from shardflow.pipeline import Pipeline
 from shardflow.sources.dataset import DatasetSource
 from shardflow.sources.indexed import IndexedSource
-from shardflow.sources.mix import MixSource
+from shardflow.sources.mixes.base import without_last_repeats
+from shardflow.sources.mixes.running import RunningMix
+from shardflow.sources.mixes.weights import Weights
 from shardflow.sources.shards import ShardSource
 from shardflow.sources.streamed import StreamedSource
 from shardflow.stages.repeat import Repeat
@@ -116,8 +117,21 @@ def from_dataset(
     return Pipeline(recipe, f"from_dataset({type(dataset).__name__})")
 
 
-def mix(sources: Mapping[str, Pipeline], weights: Mapping[str, float] | None = None, seed: int = 0) -> Pipeline:
-    """An endless blend. Each item comes from a source drawn by weight (equal by default), and each source repeats.
+def mix(
+    sources: Mapping[str, Pipeline],
+    weights: Mapping[str, float] | None = None,
+    seed: int = 0,
+    *,
+    exact: bool = False,
+    schedule: Mapping[int, Mapping[str, float]] | None = None,
+    max_epochs: float | Mapping[str, float] | None = None,
+) -> Pipeline:
+    """A blend. Each item comes from a source drawn by weight (equal by default), and each source repeats.
+
+    exact: over all ranks, each source stays within a few items of its share, and a fixed count stays fixed.
+    schedule: `{items: weights}` changes the weights at that many items, counted over all ranks. Implies `exact`.
+    max_epochs: a source retires after that many, and the mix ends when all have. One number, or a dict by name.
+        Implies `exact`.
 
     States are kept by name, so at a restart weights may change and sources may be added.
     """
@@ -127,11 +141,7 @@ def mix(sources: Mapping[str, Pipeline], weights: Mapping[str, float] | None = N
         or not all(isinstance(k, str) and isinstance(p, Pipeline) for k, p in sources.items())
     ):
         raise TypeError("mix takes a dict from names to pipelines")
-    weights = dict.fromkeys(sources, 1.0) if weights is None else weights
-    if not isinstance(weights, Mapping) or weights.keys() != sources.keys():
-        raise ValueError(f"weights must be a dict with exactly the sources' names: {', '.join(sources)}")
-    if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
-        raise ValueError(f"weights must be finite, not negative and not all 0: {dict(weights)}")
+    checked = Weights.checked(sources, weights, exact, schedule, max_epochs)
     every = [pipe._recipe.options for pipe in sources.values()]
     if len({(options.rank or 0, options.world_size, options.uneven == "mask") for options in every}) > 1:
         raise ValueError('the sources of a mix must have the same rank and world_size, and all or none uneven="mask"')
@@ -139,7 +149,9 @@ def mix(sources: Mapping[str, Pipeline], weights: Mapping[str, float] | None = N
     recipes = {name: pipe._recipe for name, pipe in sources.items()}
     for name, recipe in recipes.items():
         _warn_of_idle_repeat(name, recipe)
-    blend = MixSource(recipes, {name: float(weight) for name, weight in weights.items()})
+    if checked.exact:
+        recipes = {name: without_last_repeats(recipe) for name, recipe in recipes.items()}
+    blend = RunningMix(recipes, checked)
     text = ", ".join(f"{name!r}: {pipe!r}" for name, pipe in sources.items())
     return Pipeline(Recipe(blend, replace(every[0], seed=seed, errors=agreed)), f"mix({{{text}}})")
 
@@ -149,7 +161,7 @@ def _warn_of_idle_repeat(name: str, recipe: Recipe) -> None:
     if ends and isinstance(ends[-1], Repeat) and ends[-1].times:
         log.warning(
             'repeat(%d) does not cap the source "%s": a mix repeats each source for ever. Its weight sets how often '
-            "it is seen, and stats() how many epochs of it have been",
+            "it is seen, and max_epochs= caps it",
             ends[-1].times,
             name,
         )

@@ -1,6 +1,8 @@
 """The Loader: passes over a pipeline, run ahead of the training loop."""
 
+import contextlib
 import functools
+import itertools
 import logging
 import sys
 import weakref
@@ -9,29 +11,38 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from shardflow.compiler import compile_recipe
+from shardflow.compiler import Lanes, compile_recipe
 from shardflow.errors import Failure, ShardflowError
 from shardflow.execute.device import map_tensors, resolve
 from shardflow.execute.settings import MEMORY, Settings
 from shardflow.execute.stats import Stats
+from shardflow.graph.node import Located
+from shardflow.graph.program import Program
 from shardflow.graph.recipe import group_layout
 from shardflow.graph.states import decode, encode
 from shardflow.image import Normalize
+from shardflow.lanes.agreed_end import AgreedLanes
+from shardflow.lanes.base import LanesSource
+from shardflow.lanes.compiling import compile_lanes
 from shardflow.limits import check_int, one_of, parse_size
 from shardflow.passes import growth, saving
 from shardflow.passes.agreement import Agreement, gather
 from shardflow.passes.caller import Asked, asked_by
 from shardflow.passes.cursor import Cursor
 from shardflow.passes.end_policy import WAYS_OUT, AgreedEnd, EndPolicy, needs_agreement
+from shardflow.passes.locating import Locator
 from shardflow.passes.position import Position
 from shardflow.passes.restoring import in_step, restore
 from shardflow.passes.running import run_pass
+from shardflow.passes.stateful import Stateful
 from shardflow.pipeline import Pipeline, known_length
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
 from shardflow.stages.fields import KeyRange
 
 log = logging.getLogger("shardflow")
+
+_MOST_LANES = 65_536
 
 
 class Loader:
@@ -47,6 +58,9 @@ class Loader:
     device: where tensors are copied, ahead of the loop. "auto" is CUDA if there is one.
     normalize: an `sf.image.Normalize`, applied on the device.
     steps_per_epoch: cut the endless stream into passes of this many batches.
+    lanes: deal the data to this many lanes, however many ranks there are. If the global batch (ranks x batch size x
+        accumulation steps) is a multiple of it, each global batch is the same at any world size.
+    same_shards: with `lanes`, each keeps to the same shards in every epoch, so that a node caches only its share.
     prefetch: finished batches kept ready; "auto" is 8, or up to 64 light ones.
     memory: the budget for samples being read, worked on and queued.
     io_threads: ranged reads at once; "auto" is 32, or for local files, one for each core.
@@ -63,6 +77,8 @@ class Loader:
         device: Any = None,
         normalize: Normalize | None = None,
         steps_per_epoch: int | None = None,
+        lanes: int | None = None,
+        same_shards: bool = False,
         prefetch: int | str = "auto",
         memory: int | str = MEMORY,
         io_threads: int | str = "auto",
@@ -90,7 +106,8 @@ class Loader:
         self._normalize = normalize
         self._rank_timeout = rank_timeout
         self._steps = None if steps_per_epoch is None else check_int(steps_per_epoch, "steps_per_epoch")
-        self._program = compile_recipe(pipe._recipe, endless=bool(self._steps))
+        self._lanes = _checked_lanes(lanes, same_shards)
+        self._program = self._compile()
         self._settings = Settings(
             workers=count,
             mode=one_of(mode, "mode", ("auto", "thread", "process")),
@@ -110,19 +127,24 @@ class Loader:
         self._epochs_set: list[int] = []
         self._open_cursor(Position(self._program.endless[-1]))
 
+    def _compile(self) -> Program:
+        if self._lanes:
+            return compile_lanes(self._pipe._recipe, bool(self._steps), self._lanes)
+        return compile_recipe(self._pipe._recipe, endless=bool(self._steps))
+
     def _open_cursor(self, position: Position) -> None:
+        self._locator: Locator | None = None
         self._cursor = Cursor(self._program, self._settings, position)
         weakref.finalize(self, self._cursor.close)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the position but nothing running, for trainers that spawn their ranks."""
         eras = growth.saved_eras(self._program)
-        return self.__dict__ | {"_cursor": self._cursor.position, "_program": None, "eras": eras}
+        return self.__dict__ | {"_cursor": self._cursor.position, "_program": None, "_locator": None, "eras": eras}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
-        program = compile_recipe(self._pipe._recipe, endless=bool(self._steps))
-        self._program = growth.with_eras(program, self.__dict__.pop("eras"))
+        self._program = growth.with_eras(self._compile(), self.__dict__.pop("eras"))
         self._open_cursor(attributes["_cursor"])
 
     def __repr__(self) -> str:
@@ -145,6 +167,7 @@ class Loader:
         """End all threads and processes. The position is kept, and iterating starts them again."""
         self._cursor.move(self._cursor.position.closed())
         self._cursor.close()
+        self._locator = None
 
     def _look_up_layout(self) -> Layout:
         layout = self._program.options.layout()
@@ -187,12 +210,14 @@ class Loader:
         self._cursor.move(position.at_epoch(epoch, self._fixed_steps))
 
     def skip(self, batches: int) -> None:
-        """Move on by this many batches without reading them, into later epochs if need be. The count must be fixed."""
+        """Move on by this many batches, into later epochs if need be.
+
+        Where the count is fixed, nothing is read. Otherwise they are made and thrown away, so call it on all ranks.
+        """
         batches = check_int(batches, "batches", 0)
         if not self._program.counted[-1]:
-            raise TypeError(
-                "this pipeline's length depends on the data, so it cannot skip; resume with load_state_dict"
-            )
+            self._run_on(batches)
+            return
         layout = self._look_up_layout()
         position = self._cursor.position.settled()
         if self._steps:
@@ -206,9 +231,51 @@ class Loader:
         length = self._steps or (known_length(self._program, layout, position.epoch + 1) if batches >= left else 0)
         self._cursor.move(position.skipped(batches, left, length))
 
+    def _run_on(self, batches: int) -> None:
+        while batches:
+            with contextlib.closing(self._passing(Asked.OTHER)) as running:
+                batches -= sum(1 for _ in itertools.islice(running, batches))
+                self._cursor.move(self._cursor.position.paused())
+        self._cursor.meter.stop()
+
+    def locate(self, step: int | None = None, epoch: int | None = None) -> list[Located]:
+        """The `key`, `url` and `source` of each sample in one of this rank's batches. The loader does not move.
+
+        With no argument, that is the last batch handed out. With a `step` (from 0) of `epoch` (the present one), the
+        count must be fixed, and only indexes are read.
+        """
+        if step is None:
+            if epoch is not None:
+                raise ValueError("locate needs a step as well as the epoch")
+            taken = self._cursor.last_taken()
+            if not taken or not self._layout:
+                raise ShardflowError("this loader has not handed out a batch yet; for a later one, give its step")
+            return self._locator_for(self._layout).samples(*taken)
+        step = check_int(step, "step", 0)
+        if not self._program.counted[-1]:
+            raise TypeError(
+                "this pipeline's length depends on the data, so a step's samples are known only by running to it: "
+                "loader.skip(step), then next(iter(loader)), then loader.locate()"
+            )
+        locator = self._locator_for(self._look_up_layout())
+        position = self._cursor.position
+        if position.latest and position.latest.dropped and (self._steps or position.latest.is_peek):
+            position = position.settled()
+        return locator.samples_at(position, self.epoch if epoch is None else check_int(epoch, "epoch", 0), step)
+
+    def _locator_for(self, layout: Layout) -> Locator:
+        if not self._locator or (self._locator.program, self._locator.layout) != (self._program, layout):
+            self._locator = Locator(self._program, layout, self._steps)
+        return self._locator
+
     def __iter__(self) -> Iterator[Any]:
         """Nothing starts, and the epoch does not move, until the first batch is asked for."""
+        return self._passing(None)
+
+    def _passing(self, asked: Asked | None) -> Generator[Any, None, None]:
         layout = self._look_up_layout()
+        if isinstance(self._program.source, LanesSource):
+            self._program.source.warn_of_accumulation(layout.world_size)
         agreed = needs_agreement(self._program, layout)
         if agreed and not group_layout():
             raise ShardflowError(
@@ -216,11 +283,11 @@ class Loader:
                 f"Call torch.distributed.init_process_group first, or {WAYS_OUT}"
             )
         self._cursor.move(self._cursor.position.iterated())
-        return self._run(layout, agreed)
+        return self._run(layout, agreed, asked)
 
-    def _run(self, layout: Layout, agreed: bool) -> Generator[Any, None, None]:
+    def _run(self, layout: Layout, agreed: bool, asked: Asked | None) -> Generator[Any, None, None]:
         cursor = self._cursor
-        asked = asked_by(sys._getframe().f_back)
+        asked = asked or asked_by(sys._getframe().f_back)
         spent = cursor.position.settled().spent
         cursor.move(cursor.position.begun(asked))
         if spent:
@@ -241,7 +308,8 @@ class Loader:
     def _agreed_end(self, layout: Layout, asked: Asked) -> AgreedEnd:
         user = weakref.ref(self)
         agree = functools.partial(Agreement, self._topic(), layout, self._rank_timeout, user, self.epoch)
-        return AgreedEnd(self._program, self._cursor, layout, asked, agree)
+        kind = AgreedLanes if self._lanes else AgreedEnd
+        return kind(self._program, self._cursor, layout, asked, agree)
 
     def state_dict(self) -> dict[str, str]:
         """The position after the batches handed out so far. Small, plain strings, and made without communication."""
@@ -261,6 +329,15 @@ class Loader:
             return saving.name_ranks(states)
         return states
 
+    def stateful(self) -> Stateful:
+        """For `torch.distributed.checkpoint`, which can then load it at any world size. All ranks save and load it."""
+        return Stateful(self._states_for_all, self.load_state_dict)
+
+    def _states_for_all(self) -> list[dict[str, str]]:
+        if self._program.shared and not (self._program.options.uneven == "keep" and group_layout()):
+            return [self.state_dict()]
+        return self.gather_states()
+
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on at the next batch. Takes one rank's state or a list of all, and refuses what does not fit."""
         saved, program = saving.parse(state_dict, self._program, bool(self._steps))
@@ -278,12 +355,24 @@ class Loader:
 
     def stats(self) -> Stats:
         """Where the time went, since the loader was made. Prints as a table; `dict()` of it is flat."""
-        nodes = self._cursor.position.point.nodes
+        point = self._cursor.position.point
+        layout = self._layout or Layout(0, 1)
+        nodes = point.nodes
+        if point.skip and any(member.children for member in self._program.family()):
+            nodes = saving.open_at(point, self._program, layout).snapshot()
         state = nodes.source_state() if nodes else None
-        own = self._program.source.stats(self._program, state, self._layout or Layout(0, 1), self._cursor.counts)
+        own = self._program.source.stats(self._program, state, layout, self._cursor.counts)
         return Stats(self._cursor.meter.values() | own)
 
     @property
     def failures(self) -> list[Failure]:
         """The latest 10,000 samples that were skipped or replaced, each with `shard`, `key`, `field` and `cause`."""
         return list(self._cursor.record.failures)
+
+
+def _checked_lanes(lanes: int | None, same_shards: bool) -> Lanes | None:
+    if one_of(same_shards, "same_shards", (False, True)) and lanes is None:
+        raise ValueError("same_shards needs lanes=, such as the number of ranks")
+    if lanes is not None and check_int(lanes, "lanes") > _MOST_LANES:
+        raise ValueError(f"lanes may be at most {_MOST_LANES:,}, not {lanes:,}")
+    return None if lanes is None else Lanes(int(lanes), same_shards)

@@ -18,6 +18,7 @@ from shardflow.passes.caller import calling_lines
 from shardflow.passes.iterator import PipelineIterator
 from shardflow.passes.shared_epoch import SharedEpoch
 from shardflow.plan.split import Layout
+from shardflow.sources.mixes.base import MixSource, without_last_repeats
 from shardflow.stages.batch import Batch
 from shardflow.stages.bucket import Bucket
 from shardflow.stages.collate import Collate, Unbatch
@@ -99,7 +100,10 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         return self._recipe.options.layout(self._trainer if torch.utils.data.get_worker_info() else None)
 
     def __iter__(self) -> Iterator[Any]:
-        return PipelineIterator(compile_recipe(self._recipe), self._layout(), self._epochs)
+        worker = torch.utils.data.get_worker_info()
+        # Workers that each took a run of a counted mix would go through its schedule all at once.
+        program = compile_recipe(self._recipe, may_count=not worker or worker.num_workers == 1)
+        return PipelineIterator(program, self._layout(), self._epochs)
 
     @property
     def _has_own_rank(self) -> bool:
@@ -132,6 +136,20 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     def classes(self) -> list[str] | None:
         """The class names in the manifest, if it has any."""
         return self._recipe.source.classes
+
+    def epochs_after(self, items: int) -> dict[str, float | None]:
+        """For a mix: how many epochs of each source its first `items` take, counted over all ranks. Nothing is read.
+
+        None for a source whose length depends on the data.
+        """
+        source = self._recipe.source
+        if not isinstance(source, MixSource):
+            raise TypeError("epochs_after is for a pipeline that starts with sf.mix")
+        sizes = {}
+        for name, recipe in source.recipes.items():
+            length = chain.length(compile_recipe(without_last_repeats(recipe)), Layout(0, 1))
+            sizes[name] = length if isinstance(length, int) else None
+        return source.weights.epochs_after(check_int(items, "items", 0), sizes)
 
     def set_epoch(self, epoch: int) -> None:
         """Set the next pass's epoch, when iterating directly or under torch's DataLoader. A Loader counts its own.

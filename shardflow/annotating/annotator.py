@@ -111,7 +111,9 @@ class Annotator:
         cursor.move(Position().begun(Asked.OTHER))
         while cursor.look(_ALONE):
             batch, _ = cursor.take(self._loader._normalized if self._loader._normalize else None)
-            yield batch, cursor.address_taken()
+            taken = cursor.last_taken()
+            assert taken
+            yield batch, taken[0]
         check_total(cursor.record.failures, cursor.counts, self._max_errors)
 
     def _in_order_of(self, batch: Any, samples: list[int], keys: list[str]) -> list[int]:

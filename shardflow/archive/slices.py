@@ -1,6 +1,7 @@
 """A column of bytes that still lie in larger buffers. Only the C extension makes and reads these."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,17 @@ class Slices(Deferred):
     def bodies(self, header: bytes, length: int) -> bytearray | None:
         """All values joined without their `header`, if all start with it and have `length` bytes."""
         return native.extension.bodies(self._buffers, self._spans, header, length)
+
+    @staticmethod
+    def joined(parts: Sequence["Slices"]) -> "Slices":
+        """One after the other, with no value copied."""
+        spans = np.frombuffer(b"".join(part._spans for part in parts), np.int64).reshape(-1, 3).copy()
+        counts = np.array([len(part._buffers) for part in parts])
+        spans[:, 0] += np.repeat(np.cumsum(counts) - counts, list(map(len, parts)))
+        return Slices([buffer for part in parts for buffer in part._buffers], spans.tobytes())
+
+    def picked(self, places: np.ndarray) -> "Slices":
+        return Slices(self._buffers, np.frombuffer(self._spans, np.int64).reshape(-1, 3)[places].tobytes())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Slices, native.extension.condense(self._buffers, self._spans)

@@ -56,6 +56,23 @@ class Chunk:
             chunk.failures = {new: self.failures[old] for new, old in enumerate(places) if old in self.failures}
         return chunk
 
+    def pick(self, places: np.ndarray) -> "Chunk":
+        """As `select`, but values and keys that have not been made yet stay so."""
+        chosen = places.tolist()
+        provenances: Any = columns.pick(self.provenances, places)
+        keys: Any = self.known_keys and columns.pick(self.known_keys, places)
+        return Chunk(
+            columns.pick(self.items, places),
+            list(map(self.addresses.__getitem__, chosen)),
+            self.seeds[places],
+            provenances,
+            self.size * len(chosen) // len(self),
+            {new: self.failures[old] for new, old in enumerate(chosen) if old in self.failures}
+            if self.failures
+            else {},
+            keys,
+        )
+
     def with_items(self, items: Column, size: int, chosen: slice | list[int]) -> "Chunk":
         """What became of the chosen items."""
         addresses: Any = self.addresses
@@ -76,16 +93,25 @@ class Chunk:
         return Chunk(values, addresses, np.array(seeds, np.uint64), provenances, sum(sizes))
 
     @staticmethod
-    def join(chunks: Sequence["Chunk"]) -> "Chunk":
+    def of_addresses(addresses: Sequence[Address]) -> "Chunk":
+        """With nothing else in it."""
+        count = len(addresses)
+        return Chunk([None] * count, addresses, np.zeros(count, np.uint64), [("", "", None)] * count, count)
+
+    @staticmethod
+    def join(chunks: Sequence["Chunk"], stored: bool = False) -> "Chunk":
+        """With `stored`, they come straight from a source, and what it has left unmade stays so."""
         if len(chunks) == 1:
             return chunks[0]
         provenances = [chunk.provenances for chunk in chunks]
+        keys = [chunk.keys() for chunk in chunks] if stored else []
         starts = itertools.accumulate(map(len, chunks), initial=0)
         return Chunk(
-            columns.concatenate([chunk.items for chunk in chunks]),
+            columns.concatenate([chunk.items for chunk in chunks], stored),
             list(itertools.chain.from_iterable(chunk.addresses for chunk in chunks)),
             np.concatenate([chunk.seeds for chunk in chunks]),
             Deferred(lambda: list(itertools.chain.from_iterable(provenances)), sum(map(len, provenances))),
             sum(chunk.size for chunk in chunks),
             {start + i: failure for start, chunk in zip(starts, chunks) for i, failure in chunk.failures.items()},
+            Deferred(lambda: list(itertools.chain.from_iterable(keys)), sum(map(len, keys))) if keys else None,
         )

@@ -108,20 +108,34 @@ def select(column: Column, chosen: slice | list[int]) -> Column:
     return Objects(values) if type(column) is Objects else values
 
 
+def pick(column: Column, places: np.ndarray) -> Column:
+    """As `select`, but values that have not been made yet stay so."""
+    if isinstance(column, Records):
+        return Records(column.names, [pick(part, places) for part in column.columns])
+    if isinstance(column, Slices):
+        return column.picked(places)
+    if isinstance(column, Deferred):
+        return Deferred(lambda: list(map(column.values().__getitem__, places.tolist())), len(places))
+    return select(column, places.tolist())
+
+
 def _form(column: Column) -> object:
     if isinstance(column, Records):
         return column.names, len(column.columns)
     return (column.array.shape[1:], column.array.dtype, column.tensors) if isinstance(column, Stack) else type(column)
 
 
-def concatenate(parts: Sequence[Any]) -> Column:
+def concatenate(parts: Sequence[Any], keep_slices: bool = False) -> Column:
+    """Slices that are kept as they are keep their whole buffers alive."""
     first = parts[0]
     if len(parts) == 1:
         return first
-    if isinstance(first, Slices) or any(_form(part) != _form(first) for part in parts):
+    if (isinstance(first, Slices) and not keep_slices) or any(_form(part) != _form(first) for part in parts):
         return [item for part in parts for item in rows(part)]
     if isinstance(first, Records):
-        return Records(first.names, [concatenate(same) for same in zip(*(part.columns for part in parts))])
+        return Records(first.names, [concatenate(same, keep_slices) for same in zip(*(part.columns for part in parts))])
+    if isinstance(first, Slices):
+        return Slices.joined(parts)
     if isinstance(first, Deferred):
         return Deferred(lambda: list(itertools.chain.from_iterable(parts)), sum(map(len, parts)))
     if isinstance(first, Stack):

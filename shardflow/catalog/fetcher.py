@@ -19,8 +19,8 @@ from shardflow.archive.gathering import Gathering
 from shardflow.archive.grouping import RESERVED, find_field
 from shardflow.archive.index import Index
 from shardflow.catalog.dataset import ShardSet, say_once
-from shardflow.catalog.reader import INDEXED_SAMPLES, Reader
-from shardflow.catalog.recent import Recent
+from shardflow.catalog.reader import ROOM_FOR_A_GROUP, Reader
+from shardflow.catalog.recent import Recent, Room
 from shardflow.catalog.sides import MISSING
 from shardflow.catalog.view import Chosen
 from shardflow.errors import Failure, ShardError
@@ -73,17 +73,17 @@ class Fetcher:
         shards: ShardSet,
         stop: threading.Event | None = None,
         counts: Counter[str] | None = None,
-        indexed_samples: int = INDEXED_SAMPLES,
+        room: Room = ROOM_FOR_A_GROUP,
     ) -> None:
         self.shards = shards
         stop = stop or threading.Event()
         counts = Counter() if counts is None else counts
         self._storage = shards.storage.scoped(stop, counts)
-        self._chosen: Recent[Chosen] = Recent(indexed_samples)
-        self._places: Recent[_Places] = Recent(indexed_samples)
+        self._chosen: Recent[Chosen] = Recent(room)
+        self._places: Recent[_Places] = Recent(room)
         self._judged = -1  # the latest shard whose fields were compared with the wanted ones
         narrow = (lambda shard: self.chosen(shard).numbers) if shards.view else None
-        self.readers = [Reader(layer, stop, counts, indexed_samples, narrow) for layer in (shards, *shards.sides)]
+        self.readers = [Reader(layer, stop, counts, room, narrow) for layer in (shards, *shards.sides)]
 
     @property
     def size_in_memory(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from shardflow.archive.block import Block
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
+from shardflow.catalog.recent import Room
 from shardflow.deferred import cached
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.limits import MiB
@@ -29,7 +30,7 @@ class Lookup:
     """Positions are those of an unshuffled epoch 0."""
 
     def __init__(self, shards: ShardSet) -> None:
-        self._fetcher = Fetcher(shards, indexed_samples=_INDEXED_SAMPLES)
+        self._fetcher = Fetcher(shards, room=Room(_INDEXED_SAMPLES))
         self._portions = shards.portions()
         self._starts = np.concatenate([[0], np.cumsum(self._portions.counts)])
         self._steps = block_samples(shards.table.counts, shards.table.sizes, MiB // 16)  # the cache's unit

@@ -21,7 +21,7 @@ from shardflow.archive.members import SKIPPABLE
 from shardflow.archive.tar import Readable, walk
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.finder import hash_head
-from shardflow.catalog.recent import Recent, Turns
+from shardflow.catalog.recent import Recent, Room, Turns
 from shardflow.catalog.table import Shard
 from shardflow.errors import NotFound, ShardError
 from shardflow.limits import KiB, MiB, refusal
@@ -33,6 +33,7 @@ from shardflow.storage.store import Download, Info
 log = logging.getLogger("shardflow")
 
 INDEXED_SAMPLES = GROUP * 5 // 4
+ROOM_FOR_A_GROUP = Room(INDEXED_SAMPLES)
 REMOTE_GAP = 256 * KiB  # fewer unwanted bytes than this cost less than another request
 _LARGEST_SWEEP = 4 * MiB  # of bytes that are read at once, and then thinned out
 
@@ -42,7 +43,7 @@ def _whole_blocks(index: Index, first: int, stop: int, step: int) -> Extents:
 
 
 class Reader:
-    """Safe to share among threads. Its calls end when `stop` is set. It keeps indexes for `indexed_samples`.
+    """Safe to share among threads. Its calls end when `stop` is set. It keeps the indexes that fit `room`.
 
     With `narrow`, which gives a shard's chosen samples, it knows only those, and numbers them from 0.
     """
@@ -52,13 +53,13 @@ class Reader:
         shards: ShardSet,
         stop: threading.Event | None = None,
         counts: Counter[str] | None = None,
-        indexed_samples: int = INDEXED_SAMPLES,
+        room: Room = ROOM_FOR_A_GROUP,
         narrow: Callable[[int], np.ndarray] | None = None,
     ) -> None:
         self.shards = shards
         self._storage = shards.storage.scoped(stop or threading.Event(), Counter() if counts is None else counts)
         self._narrow = narrow
-        self._indexes: Recent[Index] = Recent(indexed_samples)
+        self._indexes: Recent[Index] = Recent(room)
         self._infos: dict[str, Info] = {}
         self._turn = Turns()
 

@@ -4,10 +4,16 @@ import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-_FEWEST = 20  # more than the spans in a lane, so that a few giant shards do not evict each other
 _OVERHEAD = 64  # each entry's objects, as a number of samples
+
+
+class Room(NamedTuple):
+    """How much to keep: values that describe this many samples, and in any case `fewest` of them."""
+
+    samples: int
+    fewest: int = 20  # more than the spans in a lane, so that a few giant shards do not evict each other
 
 
 class Sized(Protocol):
@@ -38,10 +44,10 @@ class Turns:
 
 
 class Recent(Generic[T]):
-    """The values that were used last, as many as describe `most_samples`. Safe to share among threads."""
+    """The values that were used last, as many as there is room for. Safe to share among threads."""
 
-    def __init__(self, most_samples: int) -> None:
-        self._most_samples = most_samples
+    def __init__(self, room: Room) -> None:
+        self._room = room
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._samples = 0
         self._lock = threading.Lock()
@@ -58,7 +64,7 @@ class Recent(Generic[T]):
                     self._count(value, 1)
                 self._values[key] = value
                 self._values.move_to_end(key)
-                while self._samples > self._most_samples and len(self._values) > _FEWEST:
+                while self._samples > self._room.samples and len(self._values) > self._room.fewest:
                     self._count(self._values.popitem(last=False)[1], -1)
             return value
 

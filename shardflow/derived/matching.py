@@ -8,6 +8,7 @@ import numpy as np
 
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
+from shardflow.catalog.recent import Room
 from shardflow.derived.database import Database, Stored, arrow
 from shardflow.errors import ShardflowError
 from shardflow.pools.threads import Report
@@ -64,7 +65,7 @@ class Matcher:
         self._keys = database.store_batches(schema, self._read_keys(numbers))
 
     def _read_keys(self, numbers: Sequence[int]) -> Iterator[list[Any]]:
-        fetcher = Fetcher(self._shards, indexed_samples=0)
+        fetcher = Fetcher(self._shards, room=Room(0))
 
         def read(shard: int, report: Report) -> list[Any]:
             index = fetcher.index(shard)

@@ -8,6 +8,7 @@ from typing import Any
 from shardflow.archive.block import Block
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
+from shardflow.catalog.recent import Room
 from shardflow.derived.database import Database, quote_name
 from shardflow.derived.matching import READERS, readable_keys
 from shardflow.derived.tables import KEY, Mentioned, stage_objects
@@ -32,7 +33,7 @@ class Metadata:
 
     def __init__(self, shards: ShardSet, mentioned: Mentioned, skip_errors: bool) -> None:
         self._shards = shards
-        self._fetcher = Fetcher(shards, indexed_samples=0)
+        self._fetcher = Fetcher(shards, room=Room(0))
         self._mentioned = mentioned
         self._skip_errors = skip_errors
         self.names = {"key": None}  # of the columns that were seen, mentioned or not

@@ -11,6 +11,7 @@ import numpy as np
 from shardflow.catalog import view
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.reader import Reader
+from shardflow.catalog.recent import Room
 from shardflow.catalog.view import Chosen, View
 from shardflow.derived.matching import READERS
 from shardflow.errors import NotFound, ShardError, ShardflowError
@@ -30,7 +31,7 @@ class ViewWriter:
     def __init__(self, shards: ShardSet, folder: str, made_with: dict[str, Any], overwrite: bool) -> None:
         self._shards = shards
         self._storage = shards.storage
-        self._reader = Reader(shards, indexed_samples=0)
+        self._reader = Reader(shards, room=Room(0))
         self._folder = folder
         self._name = urls.redact(folder)
         self._made_with = made_with

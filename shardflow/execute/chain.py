@@ -4,14 +4,14 @@ import functools
 import math
 
 from shardflow.execute.resources import Resources
-from shardflow.execute.segments import SegmentNode
+from shardflow.execute.segments import DrySegmentNode, SegmentNode
 from shardflow.execute.settings import Settings
 from shardflow.execute.tasks import SegmentRunner
 from shardflow.graph.node import Count, Node
 from shardflow.graph.program import Program
 from shardflow.graph.resharding import Resharding
 from shardflow.graph.segment import Segment
-from shardflow.graph.source import SourceSetting
+from shardflow.graph.source import Seat, SourceSetting
 from shardflow.graph.states import States
 from shardflow.graph.step import Setting, Step
 from shardflow.plan import hashing
@@ -27,8 +27,8 @@ class Chain:
     def __init__(self, program: Program, resources: Resources) -> None:
         self._program = program
         self._resources = resources
-        self._opener = program.source.start()
-        self._sources = sum(not member.children for member in program.family())
+        self._opener = program.source.start_dry() if resources.settings.dry else program.source.start()
+        self._sources = sum(not (member.children or member.front) for member in program.family())
         every_step = (step for member in program.family() for step in member.steps if isinstance(step, Step))
         self._held_back = sum(step.capacity - 1 for step in every_step)
         steps = program.steps
@@ -47,41 +47,44 @@ class Chain:
         ]
         self._split_at = max(known, default=-1)
 
-    def open(self, epoch: int, states: States | None, sharers: int = 1) -> Node:
-        """Its last node. `sharers` is the number of a mix's sources that divide the default window."""
-        return self._open(sharers, len(self._program.steps), epoch, states)
+    def open(self, epoch: int, states: States | None, seat: Seat) -> Node:
+        """Its last node."""
+        return self._open(seat, len(self._program.steps), epoch, states)
 
     def open_with_tail(self, epoch: int, states: States | None) -> Node:
         """The same for a whole pipeline, whose states end with that of the `Tail`."""
-        return Tail().build(self.open, states, self._setting(len(self._program.steps), epoch))
+        seat = Seat(self._resources.layout)
+        setting = self._setting(seat, len(self._program.steps), epoch)
+        return Tail().build(functools.partial(self.open, seat=seat), states, setting)
 
-    def _open(self, sharers: int, depth: int, epoch: int, states: States | None) -> Node:
+    def _open(self, seat: Seat, depth: int, epoch: int, states: States | None) -> Node:
         """The stream after the first `depth` steps, or this DataLoader worker's part of it."""
         worker, workers = self._resources.worker
         if workers == 1 or depth != self._split_at:
-            return self._open_whole(sharers, depth, epoch, states)
+            return self._open_whole(seat, depth, epoch, states)
         if any(isinstance(step, Repeat) for step in self._program.steps[depth:]):
             worker = (worker + epoch) % workers  # or with little data, some worker would never get any
-        length = int(self._open_whole(sharers, depth, epoch, None).left() or 0)
+        length = int(self._open_whole(seat, depth, epoch, None).left() or 0)
         if states is None:
-            return worker_slice(self._open_whole(sharers, depth, epoch, None), None, length, worker, workers)
-        return worker_slice(self._open_whole(sharers, depth, epoch, states[:-1]), states[-1], length, worker, workers)
+            return worker_slice(self._open_whole(seat, depth, epoch, None), None, length, worker, workers)
+        return worker_slice(self._open_whole(seat, depth, epoch, states[:-1]), states[-1], length, worker, workers)
 
-    def _open_whole(self, sharers: int, depth: int, epoch: int, states: States | None) -> Node:
+    def _open_whole(self, seat: Seat, depth: int, epoch: int, states: States | None) -> Node:
         if not depth:
             (state,) = [None] if states is None else states
-            return self._opener.open(SourceSetting(self._program, self._resources, epoch, sharers), state)
+            return self._opener.open(SourceSetting(self._program, self._resources, epoch, seat), state)
         step = self._program.steps[depth - 1]
-        setting = self._setting(depth - 1, epoch)
+        setting = self._setting(seat, depth - 1, epoch)
         if isinstance(step, Segment):
-            return SegmentNode(self._runners[step], self._open(sharers, depth - 1, epoch, states), setting)
-        return step.build(functools.partial(self._open, sharers, depth - 1), states, setting)
+            kind = DrySegmentNode if self._resources.settings.dry else SegmentNode
+            return kind(self._runners[step], self._open(seat, depth - 1, epoch, states), setting)
+        return step.build(functools.partial(self._open, seat, depth - 1), states, setting)
 
-    def _setting(self, depth: int, epoch: int) -> Setting:
+    def _setting(self, seat: Seat, depth: int, epoch: int) -> Setting:
         """For the step that comes after the first `depth`."""
         program = self._program
         resources = self._resources
-        rank, world_size = resources.layout
+        rank, world_size = seat.layout
         worker, workers = resources.worker
         # Only steps with a state are numbered, so that adding a `map` leaves a saved order as it is.
         number = sum(not isinstance(step, Segment) for step in program.steps[: depth + 1])
@@ -99,6 +102,7 @@ class Chain:
             ledger=resources.ledger,
             pull_bytes=resources.pull_bytes,
             counts=resources.meter.counts,
+            padding=seat.padding,
         )
 
 
@@ -111,7 +115,9 @@ def open_idle(
 
 def length(program: Program, layout: Layout, epoch: int = 0) -> Count:
     """The items in one of this rank's passes. The epoch matters only where the data has grown."""
-    return math.inf if program.endless[-1] else open_idle(program, layout, epoch if program.eras else 0).left()
+    return (
+        math.inf if program.endless[-1] else open_idle(program, layout, epoch if program.length_changes() else 0).left()
+    )
 
 
 def reshard(program: Program, resharding: Resharding) -> States:

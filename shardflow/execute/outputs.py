@@ -16,7 +16,7 @@ from shardflow.execute.device import Handoff
 from shardflow.execute.resources import LARGEST_PULL, Resources
 from shardflow.graph.addresses import cleared, validity
 from shardflow.graph.memory import CHUNK, Allowance
-from shardflow.graph.node import Node
+from shardflow.graph.node import LaneEnds, Node
 from shardflow.graph.program import Program
 from shardflow.graph.snapshots import Snapshot
 from shardflow.graph.step import Form
@@ -44,6 +44,7 @@ class Output:
     last: bool = False  # the chain is known to end with these items, so no empty Output follows
     size: int = 0
     receipt: Any = None
+    lane_ends: LaneEnds | None = None
 
     def snapshot_after(self, count: int) -> Snapshot:
         """The chain's state once `count` of the items have been handed out."""
@@ -80,7 +81,8 @@ def outputs(
         items, receipt = handoff.send(items)
         after = node.snapshot() if resources.settings.snapshots else None
         failures = resources.failures.collect()
-        return Output(items, chunk.addresses, failures, after, node.left() == 0, chunk.size, receipt)
+        ends = node.lane_ends() if program.front else None
+        return Output(items, chunk.addresses, failures, after, node.left() == 0, chunk.size, receipt, ends)
 
     for number in itertools.count():
         epoch = start.origin if start.padding else start.origin + number
@@ -96,7 +98,7 @@ def outputs(
                 del chunk
                 yield ready.pop()  # no name here may keep it: the loop lets go of it long before the next is made
             if not last:
-                yield Output([], [], resources.failures.collect())
+                yield Output([], [], resources.failures.collect(), lane_ends=node.lane_ends())
 
 
 def _mask(address: Address, padding: bool) -> torch.Tensor:

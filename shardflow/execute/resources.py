@@ -10,6 +10,7 @@ from typing import Any
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.reader import INDEXED_SAMPLES
+from shardflow.catalog.recent import Room
 from shardflow.execute.failures import FailureBudget
 from shardflow.execute.settings import Settings
 from shardflow.execute.stats import Meter
@@ -18,6 +19,7 @@ from shardflow.graph.memory import Account, Ledger
 from shardflow.graph.program import Program
 from shardflow.graph.step import Step
 from shardflow.limits import MiB
+from shardflow.plan.dealing import own_lanes
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
 from shardflow.pools.threads import Task, Threads
@@ -54,20 +56,23 @@ class Resources:
 
         family = program.family()
         memory = settings.memory
+        self.shared = program.shared
+        lanes = program.front and program.front.lanes
+        self.lanes_held = len(own_lanes(lanes, layout)) if lanes else 1
         self._local = all(member.source.local for member in family)
         self.windows = max(1, sum(member.source.has_window for member in family))
         # The shares of the budget: each source's reads, each segment's tasks, each step's last pull, and the queue.
-        self.read_bytes = memory * 5 // 8 // self.windows
+        self.read_bytes = memory * 5 // 8 // self.windows // self.lanes_held
         self.task_bytes = memory * 3 // 16 // max(1, self.workers.pooled_count)
         steps = sum(isinstance(step, Step) for member in family for step in member.steps)
-        self.pull_bytes = min(LARGEST_PULL, memory // 16 // (steps + 1))
+        self.pull_bytes = min(LARGEST_PULL, memory // 16 // (steps + 1) // self.lanes_held)
         self.queue_bytes = memory * 3 // 16
         # How far reads may run ahead of one full window. Remote ones need more, to ride out slow requests.
-        self.lead_bytes = memory // (8 if self._local else 4) // self.windows
+        self.lead_bytes = memory // (8 if self._local else 4) // self.windows // self.lanes_held
 
         self._io: Threads | None = None
         self._fetchers: dict[int, Fetcher] = {}
-        self._index_accounts: dict[int, Account] = {}
+        self._index_accounts: dict[Fetcher, Account] = {}
         self._copied = 0
         self._copy_done = threading.Condition()
 
@@ -75,13 +80,18 @@ class Resources:
         if id(shards) not in self._fetchers:
             # Each source keeps a group's indexes, unless many sources would take an eighth of the budget for them.
             samples = max(INDEXED_SAMPLES, self.settings.memory // 8 // _INDEX_BYTES_A_SAMPLE) // self.windows
-            self._fetchers[id(shards)] = Fetcher(shards, self.stop, self.meter.counts, min(samples, INDEXED_SAMPLES))
-            self._index_accounts[id(shards)] = Account(self.ledger)
+            self._fetchers[id(shards)] = self.new_fetcher(shards, Room(min(samples, INDEXED_SAMPLES)))
         return self._fetchers[id(shards)]
+
+    def new_fetcher(self, shards: ShardSet, room: Room) -> Fetcher:
+        fetcher = Fetcher(shards, self.stop, self.meter.counts, room)
+        self._index_accounts[fetcher] = Account(self.ledger)
+        return fetcher
 
     def count_indexes(self, fetcher: Fetcher) -> None:
         """Tell the ledger what the fetcher has loaded. Safe in an I/O thread."""
-        self._index_accounts[id(fetcher.shards)].set(fetcher.size_in_memory)
+        if account := self._index_accounts.get(fetcher):  # unless the run was closed meanwhile
+            account.set(fetcher.size_in_memory)
 
     def fetch(self, read: Callable[[], Any]) -> Task:
         """Run a read in an I/O thread."""
@@ -138,3 +148,4 @@ class Resources:
         if self._io:
             self._io.close()
         self._fetchers.clear()
+        self._index_accounts.clear()

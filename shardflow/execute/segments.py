@@ -9,9 +9,9 @@ from shardflow.batches.chunk import Address, Chunk
 from shardflow.errors import Failure, SampleError
 from shardflow.execute import failures
 from shardflow.execute.tasks import Flight, Landed, SegmentRunner
-from shardflow.graph.addresses import BATCH, STAND_IN, is_kind, unwrapped
+from shardflow.graph.addresses import BATCH, STAND_IN, is_kind, locate_members, unwrapped
 from shardflow.graph.memory import Account, Allowance
-from shardflow.graph.node import Count, Lost, Node
+from shardflow.graph.node import Count, Located, Lost, Node
 from shardflow.graph.segment import Outcome
 from shardflow.graph.snapshots import Snapshot
 from shardflow.graph.step import Setting
@@ -38,6 +38,7 @@ class SegmentNode(Node):
         self._drops = runner.program.drops(runner.segment)
         filters = " or ".join(repr(stage) for stage in runner.segment.stages if stage.filters)
         self._drought = Drought(filters or 'errors="skip"', setting)
+        self._padding = setting.padding
         self._account = Account(setting.ledger)
         self._flights: deque[tuple[Flight, Snapshot | None]] = deque()
         self._snapshot: Snapshot | None = None
@@ -55,7 +56,7 @@ class SegmentNode(Node):
         if isinstance(first, Outcome) or (added >= 2 and first.done()):  # someone may be waiting for it
             return False
         expected = self._runner.size_of(self._flights[-1][0])
-        return len(self._flights) < self._runner.depth and held + expected <= self._resources.task_bytes
+        return len(self._flights) < self._runner.depth and held + expected <= self._runner.task_bytes
 
     def _launch(self, allowance: Allowance) -> None:
         runner = self._runner
@@ -106,7 +107,8 @@ class SegmentNode(Node):
         for place, failure, policy in landed.bad:
             if policy == "raise":
                 raise failures.refuse(failure, self._runner.program)
-            self._resources.failures.spend(failure, self._runner.program, inputs.addresses[place])
+            if not self._padding:
+                self._resources.failures.spend(failure, self._runner.program, inputs.addresses[place])
             if policy == "replace":
                 parts.append(self._replacement(inputs.addresses[place], failure))
                 places.append(place)
@@ -165,6 +167,12 @@ class SegmentNode(Node):
             return self.upstream.knows(address)
         return is_kind(address, BATCH) and len(address[1]) > 0 and all(map(self.upstream.knows, address[1]))
 
+    def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
+        plain = list(map(unwrapped, addresses))
+        if not self._segment.collates:
+            return self.upstream.locate(plain)
+        return locate_members(self.upstream, [members for _, members in plain])
+
     def snapshot(self) -> Snapshot:
         return self._snapshot or self.upstream.snapshot()
 
@@ -182,3 +190,14 @@ class SegmentNode(Node):
                 flight.result.cancel()
         self._account.close()
         self.upstream.close()
+
+
+class DrySegmentNode(SegmentNode):
+    """Runs no stage, and only works out its outputs' addresses."""
+
+    def pull(self, allowance: Allowance) -> Chunk | None:
+        chunk = self.upstream.pull(allowance)
+        return Chunk.of_addresses([[BATCH, chunk.addresses]]) if chunk and self._segment.collates else chunk
+
+    def derive(self, addresses: Sequence[Address], trial: bool = False) -> Chunk:
+        return Chunk.of_addresses(addresses)

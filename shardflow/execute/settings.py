@@ -25,3 +25,4 @@ class Settings:
     seed_globals: bool = False  # this process is such a worker, so its global generators are ours to set
     snapshots: bool = False  # each chunk's state is noted, since arithmetic cannot give it
     reads_next_epoch: bool = False  # another epoch is likely to follow, so its start is read ahead
+    dry: bool = False  # nothing is read or run, and chunks have only their addresses

@@ -65,8 +65,10 @@ class SegmentRunner:
         self.resources = resources
         self._batch = batch
         self._pooled = resources.workers.is_pooled(segment)
-        self.depth = 2 * resources.workers.count + 1 if self._pooled else 1
-        self._room = min(LARGEST_PULL, resources.task_bytes // self.depth)
+        nodes = resources.lanes_held if program.lanes else 1  # that run this segment at once
+        self.depth = max(2, -(-(2 * resources.workers.count + 1) // nodes)) if self._pooled else 1
+        self.task_bytes = resources.task_bytes // nodes
+        self._room = min(LARGEST_PULL, self.task_bytes // self.depth)
         self._may_inline = resources.workers.in_threads(segment) and not any(stage.user for stage in segment.stages)
         self._names = [f"{program.name}{stage!r}" for stage in segment.stages]
         self._largest_task = _largest_task(segment, program, resources.settings.steps_per_epoch, batch)
@@ -89,7 +91,9 @@ class SegmentRunner:
         most = _LARGEST_TASK if self._pooled and not self._trivial else max(self._batch, CHUNK)
         if self._trivial and self.resources.behind and self._output_bytes <= _SMALL_BYTES:
             most = _LARGEST_TASK  # cheaper, but they would hold the GIL against a busy loop
-        if not self.program.shared:  # what is pulled but not yet batched is saved by address
+        if (
+            not self.program.shared and not self.resources.shared
+        ):  # what is pulled but not yet batched is saved by address
             most = CHUNK // 2
         items = max(1, min(self._task_items, most, room // (self._input_bytes + self._output_bytes + 1)))
         batch = self._batch

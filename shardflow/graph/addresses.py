@@ -9,9 +9,11 @@ A sample's address is an integer whose bits from 64 up are its epoch; its source
     [STAND_IN, address]                      padding, or in the place of a bad sample
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from shardflow.batches.chunk import Address
+from shardflow.graph.node import Located, Node
 
 CHILD = "c"
 BATCH = "b"
@@ -29,6 +31,20 @@ def unwrapped(address: Address) -> Address:
     while type(address) is list and address[0] == STAND_IN:
         address = address[1]
     return address
+
+
+def locate_members(node: Node, groups: Sequence[Sequence[Address]]) -> list[list[Located]]:
+    """For each group of that node's outputs, all their samples."""
+    found = iter(node.locate([unwrapped(member) for group in groups for member in group]))
+    return [[sample for _ in group for sample in next(found)] for group in groups]
+
+
+def member_alone(address: Address, number: int) -> Address:
+    """A batch of just that member. Anything else stays as it is."""
+    address = unwrapped(address)
+    if is_kind(address, MIXED, 3):
+        return [MIXED, address[1], member_alone(address[2], number)]
+    return [BATCH, [address[1][number]]] if is_kind(address, BATCH) and number < len(address[1]) else address
 
 
 def first_sample(address: Address) -> tuple[tuple[str, ...], int]:

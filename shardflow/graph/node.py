@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardflow.batches.chunk import Address, Chunk
 from shardflow.errors import StateError
@@ -9,6 +10,21 @@ from shardflow.graph.memory import Allowance
 from shardflow.graph.snapshots import LazyState, Snapshot
 
 Count = int | float | None  # math.inf if endless, None if it depends on the data
+
+
+class Located(NamedTuple):
+    """A sample, and where it is from."""
+
+    key: str
+    url: str | None  # of its shard; None for a dataset's
+    source: str | None  # its name in a mix, or "outer/inner" in nested ones
+
+
+class LaneEnds(NamedTuple):
+    """What a rank knows of the number of turns in an epoch, from its own lanes."""
+
+    turns: int  # at least
+    final: bool
 
 
 class Lost(StateError):
@@ -55,6 +71,18 @@ class Node:
         """Another output to try in the place of one that failed."""
         return self.upstream.stand_in(address, attempt)
 
+    def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
+        """The samples in each of these outputs, from the indexes alone where there are any."""
+        return self.upstream.locate(addresses)
+
+    def prepare(self) -> None:
+        """Start the first reads, and do not wait. For one that is about to pull from many chains in turn."""
+        self.upstream.prepare()
+
+    def lane_ends(self) -> LaneEnds | None:
+        """Only where the ranks must agree on the end of their lanes."""
+        return self.upstream.lane_ends()
+
     def left(self) -> Count:
         """How many outputs are still to come. By default that depends on the data."""
         return math.inf if self.upstream.left() == math.inf else None
@@ -72,7 +100,13 @@ class Node:
 
 
 class SourceNode(Node):
-    """The first link of a chain. It has no upstream, so it must have its own `derive`, `knows`, `stand_in`, `left`."""
+    """The first link of a chain. It needs its own `derive`, `knows`, `stand_in`, `locate` and `left`."""
+
+    def prepare(self) -> None:
+        pass
+
+    def lane_ends(self) -> LaneEnds | None:
+        return None
 
     def snapshot(self) -> Snapshot:
         return Snapshot(None, self.save())

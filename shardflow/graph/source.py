@@ -20,13 +20,30 @@ if TYPE_CHECKING:
     from shardflow.graph.recipe import Options, Recipe
 
 
+class Seat(NamedTuple):
+    """For whom a chain is opened. One rank opens it for each of its lanes, as if they were ranks."""
+
+    layout: Layout
+    lane: int = 0  # which of the lanes it serves, if there are any
+    sharers: int = 1  # the sources of a mix that divide the default window
+    padding: bool = False  # its items have been read before, so their failures have been counted
+
+
+class SavedChild(NamedTuple):
+    """Where one of a source's `recipes` stands, as its state says."""
+
+    signature: dict[str, str] | None  # None before its first item
+    epoch: int
+    nodes: States | None
+
+
 class SourceSetting(NamedTuple):
     """What a source's node is opened with."""
 
     program: "Program"
     resources: "Resources"
     epoch: int
-    sharers: int  # the sources of a mix that divide the default window
+    seat: Seat
 
 
 class Progress(NamedTuple):
@@ -54,6 +71,23 @@ class Source:
     shuffling = Shuffling()  # its order before any `shuffle()`
     classes: list[str] | None = None
     recipes: Mapping[str, "Recipe"] = MappingProxyType({})  # other pipelines that it draws on
+    rounds = 1  # their epochs that are set aside for each of its own
+    repeats_children = False  # it opens them anew for each of their epochs, where otherwise each ends in a `repeat`
+    exact = False  # it is an exact mix
+    items_in_step = 0  # with lanes, those of a batch
+
+    @property
+    def counted(self) -> bool:
+        """Its nodes have `left` and `skip`."""
+        return self.size is not None
+
+    def with_fixed_count(self, lanes: int) -> "Source | None":
+        """A form of it that is counted, if its `recipes` and all later stages are."""
+        return None
+
+    def max_epochs(self, name: str) -> float | None:
+        """For one of its `recipes`."""
+        return None
 
     def describe_data(self) -> str:
         """Names the data by content. A state of other data is refused."""
@@ -62,6 +96,10 @@ class Source:
     def describe_order(self, shuffling: Shuffling) -> list[str]:
         """Whatever decides the order besides the seed."""
         return ["shuffled" if shuffling.permute else "in order"]
+
+    def describe_settings(self) -> str:
+        """Whatever else decides its items. That may change at a restart, unless items are found again by counting."""
+        return ""
 
     def was_described_as(self, data: str) -> bool:
         """Whether `data` is what an older release gives for this same data."""
@@ -75,9 +113,13 @@ class Source:
         """Its `size` when it had that many."""
         raise ValueError("its source cannot have grown")
 
-    def saved_children(self, state: State) -> dict[str, tuple[dict[str, str], States]]:
-        """The signature and the states of each of its `recipes`, as they lie in its own state."""
+    def saved_children(self, state: State, epoch: int) -> dict[str, SavedChild]:
+        """For its `recipes`. The signatures are those that lie in the state, and no copies."""
         return {}
+
+    def saved_lanes(self, state: State) -> list[States]:
+        """Likewise, the states of the program's `front`."""
+        return []
 
     def explain(self, failure: Failure) -> str:
         """A sentence on the likely cause of a bad sample, if it knows of one."""
@@ -90,6 +132,10 @@ class Source:
     def start(self) -> Opener:
         """What opens its nodes in one run. A source that keeps nothing from epoch to epoch is its own opener."""
         return self
+
+    def start_dry(self) -> Opener:
+        """The same for nodes that read nothing, and give only addresses. Only where the count is fixed."""
+        return self.start()
 
     def open(self, setting: SourceSetting, state: State | None) -> Node:
         """Its node for one epoch, fresh or going on from what that node's `save` gave."""

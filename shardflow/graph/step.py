@@ -39,6 +39,7 @@ class Setting:
     ledger: Ledger
     pull_bytes: int  # how much it may pull beyond what it needs
     counts: Counter[str]  # for `stats()`
+    padding: bool  # the items have been read before, so their failures have been counted
 
 
 class Step:
@@ -64,6 +65,10 @@ class Step:
     def signature(self) -> str:
         """What must be the same for a state to load."""
         raise NotImplementedError
+
+    def describe_settings(self) -> str:
+        """Whatever else decides its outputs. That may change at a restart, unless items are found again by counting."""
+        return ""
 
     def form_after(self, form: Form) -> Form:
         """What its outputs are, given what its inputs are. `split` refuses items of several samples."""

@@ -16,7 +16,9 @@ from shardflow.execute.resources import Resources
 from shardflow.execute.settings import Settings
 from shardflow.execute.stats import Meter
 from shardflow.execute.workers import Workers
+from shardflow.graph.node import LaneEnds
 from shardflow.graph.program import Program
+from shardflow.graph.snapshots import Snapshot
 from shardflow.passes.position import Position
 from shardflow.plan.split import Layout
 
@@ -46,6 +48,7 @@ class Cursor:
         self._taken = 0
         self._taken_from: Output | None = None
         self._taken_up_to = 0
+        self._last_taken: tuple[Address, Point, Snapshot | None] | None = None
 
     @property
     def position(self) -> Position:
@@ -78,6 +81,7 @@ class Cursor:
         """Go on with another program that has the same steps. The workers stay."""
         self._end_supply()
         self._program = program
+        self._last_taken = None
 
     def _start(self, layout: Layout) -> Supply:
         point = self.position.point
@@ -129,6 +133,7 @@ class Cursor:
         assert output
         item = finish(output.items[self._next]) if finish else output.items[self._next]
         output.items[self._next] = None
+        self._last_taken = output.addresses[self._next], self._position.point, output.snapshot
         self._next += 1
         self._taken += 1
         if output.snapshot:
@@ -137,10 +142,17 @@ class Cursor:
         self._at_end = output.last and self._next == len(output.items)
         return item, self._at_end
 
-    def address_taken(self) -> Address:
-        """That of the item which `take` has just given."""
+    def lane_ends(self) -> LaneEnds | None:
+        """As of the item that `look` waited for."""
         assert self._output
-        return self._output.addresses[self._next - 1]
+        return self._output.lane_ends
+
+    def last_taken(self) -> tuple[Address, Point] | None:
+        """The last item's address, and a point of the chain that it came from."""
+        if not self._last_taken:
+            return None
+        address, point, snapshot = self._last_taken
+        return address, Point(point.origin, snapshot or point.nodes)
 
     def _end_supply(self) -> None:
         supply = self._supply

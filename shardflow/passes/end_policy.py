@@ -17,7 +17,7 @@ from shardflow.plan.split import Layout
 
 log = logging.getLogger("shardflow")
 
-_WARN_SHARE = 0.05
+WARN_SHARE = 0.05
 WAYS_OUT = 'pass steps_per_epoch=N to sf.Loader, or uneven="keep" to give up equal steps'
 
 
@@ -139,7 +139,7 @@ class AgreedEnd(EndPolicy):
         return unread, min(1.0, unread / max(1, progress.share))
 
     def _warn(self, what: str, share: float) -> None:
-        if share > _WARN_SHARE:
+        if share > WARN_SHARE:
             log.warning(
                 "rank %d: %s (%.0f%%); steps_per_epoch would waste nothing", self._layout.rank, what, 100 * share
             )

@@ -1,13 +1,13 @@
 """Loading a state after shards were appended. The epochs that had begun keep the old shards, on every rank."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardflow.errors import StateError
 from shardflow.graph.program import Era, Program
-from shardflow.graph.source import Source
+from shardflow.graph.source import SavedChild, Source
 from shardflow.graph.states import States, is_count
 from shardflow.graph.step import Step
 
@@ -38,6 +38,8 @@ def saved_eras(program: Program) -> Eras:
 
 def with_eras(program: Program, eras: Mapping[str, Any]) -> Program:
     """A copy that shares the program's steps."""
+    if program.front:
+        return replace(program, front=with_eras(program.front, eras))
     own = eras.get(program.name, [])
     if not all(type(last_epoch) is int and last_epoch >= 0 and is_count(shards) for last_epoch, shards in own):
         raise ValueError("its record of growth is impossible")
@@ -51,14 +53,18 @@ def with_eras(program: Program, eras: Mapping[str, Any]) -> Program:
 def _reached(
     program: Program, signature: dict[str, Any] | None, epoch: int, nodes: States | None
 ) -> Iterator[_Reached]:
+    if program.front:
+        lanes: Sequence[States | None] = [] if nodes is None else program.source.saved_lanes(nodes[0])
+        for lane_nodes in lanes or [None]:
+            yield from _reached(program.front, signature, epoch, lane_nodes)
+        return
     steps = [step for step in program.steps if isinstance(step, Step)]
     for number, step in reversed(list(enumerate(steps, 1))):
         epoch = epoch * step.rounds + step.read_round(None if nodes is None else nodes[number])
     yield _Reached(program, signature, epoch - 1 if nodes is None else epoch)
-    children = {} if nodes is None else program.source.saved_children(nodes[0])
+    children = {} if nodes is None else program.source.saved_children(nodes[0], epoch)
     for name, child in program.children.items():
-        child_signature, child_nodes = children.get(name, (None, None))
-        yield from _reached(child, child_signature, epoch, child_nodes)
+        yield from _reached(child, *children.get(name, SavedChild(None, epoch * program.source.rounds, None)))
 
 
 def _update(signatures: list[dict[str, Any]], source: Source) -> None:

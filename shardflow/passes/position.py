@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from shardflow.execute.outputs import Point
+from shardflow.graph.snapshots import Snapshot
 from shardflow.passes.caller import Asked
 
 
@@ -98,6 +99,10 @@ class Position:
         """The rank has run dry before the others."""
         return replace(self, point=replace(self.point, padding=True))
 
+    def told(self, nodes: Snapshot) -> "Position":
+        """The stream stands where it stood, and its nodes have learned where the epoch ends."""
+        return replace(self, point=replace(self.point, nodes=nodes))
+
     def finished(self) -> "Position":
         assert self.latest
         if self.latest.asked.only_looks and not self.latest.handed:
@@ -120,6 +125,10 @@ class Position:
         assert self.latest
         if not self.latest.handed and not self.latest.finished:
             return self.latest.before
+        return replace(self, latest=None)
+
+    def paused(self) -> "Position":
+        """The pass only ran on for `skip`, and the next goes on from here."""
         return replace(self, latest=None)
 
     def continues_with(self, epoch: int) -> bool:

@@ -26,7 +26,10 @@ def restore(entries: list[Saved], program: Program, layout: Layout) -> Position:
         for states in (saved.nodes, saved.lap):
             chain.open_idle(program, layout, saved.origin, states)  # each node checks its own
         point = Point(saved.origin, Snapshot.of(saved.nodes), 0, saved.lap is not None, Snapshot.of(saved.lap))
-    return Position(program.endless[-1], saved.epoch, saved.step, point, saved.follows, loaded=True)
+    step = saved.step
+    if program.front:  # as an unbroken run of this size would count, also with other accumulation
+        step = -(-step * saved.step_items // (layout.world_size * program.source.items_in_step))
+    return Position(program.endless[-1], saved.epoch, step, point, saved.follows, loaded=True)
 
 
 def _leader(entries: list[Saved]) -> Saved:
@@ -53,6 +56,9 @@ def in_step(entries: list[Saved], program: Program) -> bool:
         return True
     if program.options.uneven != "keep" or not all(_has_finished(saved, leader, program) for saved in others):
         return False
+    if program.front:
+        ended = [Layout(rank, len(entries)) for rank, saved in enumerate(entries) if saved in others]
+        return not any(chain.open_idle(program, each, leader.origin, leader.nodes).left() for each in ended)
     # Shares get shorter from rank to rank, so those that have ended a step before the others are the last ones.
     first_short = Layout(len(entries) - len(others), len(entries))
     if leader.batch_sizes:
@@ -106,7 +112,9 @@ def _choose_own(entries: list[Saved], program: Program, layout: Layout) -> Saved
     if len({(saved.layout, saved.epoch, saved.step) for saved in entries}) > len(by_layout):
         raise StateError(f"the list has several states of one rank ({_places(entries)})")
     one_epoch = all(saved.epoch == leader.epoch for saved in entries)
-    if layout in by_layout and (one_epoch or not needs_agreement(program, layout)):
+    # Neighbours that share a lane have it at different turns, and only the later one is right for other settings.
+    joins_lanes = program.front and len(by_layout) == world_size and len({saved[:3] for saved in entries}) == 1
+    if layout in by_layout and not joins_lanes and (one_epoch or not needs_agreement(program, layout)):
         return by_layout[layout]
     if len(by_layout) < world_size:
         raise StateError(

@@ -34,12 +34,18 @@ class Saved(NamedTuple):
     lap: States | None
     layout: Layout | None  # None where it stands for all ranks
     batch_sizes: list[int]  # empty where they do not matter
+    step_items: int  # with lanes, the items that all ranks handed out at each step
 
 
 def telling_batch_sizes(program: Program) -> list[int]:
     """The batch sizes, where only they can tell a rank that has ended early from one that has run ahead."""
     batches = [step for step in program.steps if isinstance(step, Batch)]
-    matter = program.shared and program.options.uneven == "keep" and any(step.drop_last for step in batches)
+    matter = (
+        program.shared
+        and not program.front
+        and program.options.uneven == "keep"
+        and any(step.drop_last for step in batches)
+    )
     return [step.size for step in batches] if matter else []
 
 
@@ -78,6 +84,8 @@ def dump(position: Position, program: Program, layout: Layout, steps_per_epoch: 
     }
     if batch_sizes := telling_batch_sizes(program):
         content["batch_sizes"] = batch_sizes
+    if program.front:
+        content["step_items"] = layout.world_size * program.source.items_in_step
     if program.shared:
         return {_KEY: json.dumps(content)}
     return {f"{_KEY}/rank{layout.rank}": json.dumps(content | layout._asdict())}
@@ -139,4 +147,5 @@ def _parse_entry(content: dict[str, Any], signature: dict[str, str], shared: boo
     batch_sizes = list(content.get("batch_sizes", ()))
     if not all(is_count(size) and size for size in batch_sizes):
         raise ValueError("its batch sizes are impossible")
-    return Saved(epoch, step, origin, bool(content["follows"]), nodes, lap, layout, batch_sizes)
+    step_items = read_count(content, "step_items") if "step_items" in content else 0
+    return Saved(epoch, step, origin, bool(content["follows"]), nodes, lap, layout, batch_sizes, step_items)

@@ -31,6 +31,14 @@ class Shuffling:
     deal: bool = False  # shuffle the shards, and so deal them to the ranks anew
     permute: bool = False  # shuffle within each lane
     head: int | None = None  # keep only the first samples of each lane: a `take` before the shuffle
+    riffle: bool = False  # a rank may read many such orders at once; see plan/riffle.py
+    group_samples: int = GROUP
+    same_shards: bool = False  # each lane has the same part of the data in every epoch
+    rotates: bool = False  # the ranks take turns with the odd samples, which only `same_shards` needs to know
+
+    @property
+    def riffles(self) -> bool:
+        return self.riffle and self.permute
 
 
 def epoch_size(total: int, lanes: int, head: int | None) -> int:
@@ -42,7 +50,7 @@ def block_samples(counts: np.ndarray, sizes: np.ndarray, block_bytes: int) -> np
     return np.maximum(1, block_bytes // np.maximum(1, sizes // np.maximum(1, counts)))
 
 
-def _cut(firsts: np.ndarray, stops: np.ndarray, step: np.ndarray | int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def cut(firsts: np.ndarray, stops: np.ndarray, step: np.ndarray | int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cut each range at the multiples of its step. Gives each piece's range number, first and stop."""
     steps = np.broadcast_to(step, firsts.shape)
     pieces = np.where(stops > firsts, (stops - 1) // steps - firsts // steps + 1, 0)
@@ -53,6 +61,39 @@ def _cut(firsts: np.ndarray, stops: np.ndarray, step: np.ndarray | int) -> tuple
         np.maximum(firsts[owner], number * steps[owner]),
         np.minimum(stops[owner], (number + 1) * steps[owner]),
     )
+
+
+class Tape(NamedTuple):
+    """Spans laid end to end: each one's shard and first sample, and the position at which it starts."""
+
+    shards: np.ndarray
+    firsts: np.ndarray
+    edges: np.ndarray  # ends with the tape's length
+
+
+Spans = tuple[np.ndarray, np.ndarray, np.ndarray]  # each one's shard, first sample and stop
+
+
+def dealt_tape(counts: np.ndarray, longest: int | None, key: int | None) -> Tape:
+    """The shards, cut into spans if there is a `longest`, and shuffled if there is a `key`."""
+    shards = np.arange(len(counts))
+    firsts = np.zeros_like(counts)
+    stops = counts
+    if longest is not None:
+        shards, firsts, stops = cut(firsts, stops, longest)
+    if key is not None:
+        order = hashing.permutation(key, len(shards))
+        shards = shards[order]
+        firsts = firsts[order]
+        stops = stops[order]
+    return Tape(shards, firsts, np.concatenate([[0], np.cumsum(stops - firsts)]))
+
+
+def spans_between(tape: Tape, low: int, high: int) -> Spans:
+    shards, firsts, edges = tape
+    spans = np.arange(np.searchsorted(edges, low, "right") - 1, np.searchsorted(edges, high, "left"))
+    shift = firsts[spans] - edges[spans]
+    return shards[spans], np.maximum(edges[spans], low) + shift, np.minimum(edges[spans + 1], high) + shift
 
 
 class Window(NamedTuple):
@@ -113,67 +154,76 @@ class _Group(NamedTuple):
 
 
 class Order:
-    """One epoch's order. It plans one group at a time, and keeps only the latest."""
+    """One epoch's order. It plans one group at a time, and keeps the latest of the last `kept_groups` lanes."""
+
+    window_type = Window
 
     def __init__(
-        self, counts: np.ndarray, sizes: np.ndarray, options: Shuffling, seed: int, epoch: int, lanes: int
+        self,
+        counts: np.ndarray,
+        sizes: np.ndarray,
+        options: Shuffling,
+        seed: int,
+        epoch: int,
+        lanes: int,
+        kept_groups: int = 1,
     ) -> None:
         self._counts = counts
         self._sizes = sizes
         self._options = options
+        self._seed = seed
+        self._epoch = epoch
         self._lanes = lanes
         self._key = hashing.key("order", seed, epoch)
         self._total = int(counts.sum())
         self.size = epoch_size(self._total, lanes, options.head)
-        self._group: _Group | None = None
+        self._kept_groups = kept_groups
+        self._groups: dict[int, _Group] = {}  # by lane
 
     @cached
-    def _tape(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each span's shard and first sample, and the tape position at which it starts."""
-        shards = np.arange(len(self._counts))
-        firsts = np.zeros_like(self._counts)
-        stops = self._counts
-        if self._options.deal:
-            # With few shards, or a giant one, whole shards would give a rank the same samples every epoch.
-            shards, firsts, stops = _cut(firsts, stops, -(-self._total // (_SPANS_PER_LANE * self._lanes)))
-            order = hashing.permutation(self._key, len(shards))
-            shards = shards[order]
-            firsts = firsts[order]
-            stops = stops[order]
-        return shards, firsts, np.concatenate([[0], np.cumsum(stops - firsts)])
+    def _tape(self) -> Tape:
+        if not self._options.deal:
+            return dealt_tape(self._counts, None, None)
+        # With few shards, or a giant one, whole shards would give a rank the same samples every epoch.
+        return dealt_tape(self._counts, -(-self._total // (_SPANS_PER_LANE * self._lanes)), self._key)
+
+    def _spans(self, lane: int, low: int, high: int) -> Spans:
+        """Those that hold the lane's samples `low` to `high`."""
+        start = bounds(self._total, lane, self._lanes)[0]
+        return spans_between(self._tape, start + low, start + high)
+
+    def _block_samples(self, shards: np.ndarray, group_samples: int) -> np.ndarray:
+        return block_samples(self._counts[shards], self._sizes[shards], self._options.block_bytes)
+
+    def _group_at(self, position: int) -> _Group:
+        lane = part_at(position, self.size, self._lanes)
+        group = self._groups.pop(lane, None)
+        if not group or not group.start <= position < group.edges[-1]:
+            group = self._plan_group(lane, position)
+        self._groups[lane] = group
+        if len(self._groups) > self._kept_groups:
+            del self._groups[next(iter(self._groups))]
+        return group
 
     def window_at(self, position: int) -> Window:
-        if not self._group or not self._group.start <= position < self._group.edges[-1]:
-            self._group = self._plan_group(position)
-        group = self._group
+        group = self._group_at(position)
         block = np.searchsorted(group.edges, position, "right") - 1
         number = np.searchsorted(group.windows, block, "right") - 1
         blocks = slice(group.windows[number], group.windows[number + 1])
         start = int(group.edges[blocks.start])
         stop = int(group.edges[blocks.stop])
         key = hashing.key(self._key, "window", start) if self._options.permute else None
-        return Window(start, stop, group.shards[blocks], group.firsts[blocks], group.stops[blocks], key)
+        return self.window_type(start, stop, group.shards[blocks], group.firsts[blocks], group.stops[blocks], key)
 
-    def _plan_group(self, position: int) -> _Group:
+    def _plan_group(self, lane: int, position: int) -> _Group:
         options = self._options
-        lane = part_at(position, self.size, self._lanes)
         lane_start, lane_stop = bounds(self.size, lane, self._lanes)
         samples = lane_stop - lane_start
-        groups = max(1, min(-(-samples // GROUP), samples // options.window_samples))
+        groups = max(1, min(-(-samples // options.group_samples), samples // options.window_samples))
         low, high = bounds(samples, part_at(position - lane_start, samples, groups), groups)
         start = lane_start + low
-        on_tape = bounds(self._total, lane, self._lanes)[0]
-        low = on_tape + low
-        high = on_tape + high
-
-        shards, firsts, edges = self._tape
-        spans = np.arange(np.searchsorted(edges, low, "right") - 1, np.searchsorted(edges, high, "left"))
-        shards = shards[spans]
-        shift = firsts[spans] - edges[spans]
-        steps = block_samples(self._counts[shards], self._sizes[shards], options.block_bytes)
-        owner, firsts, stops = _cut(
-            np.maximum(edges[spans], low) + shift, np.minimum(edges[spans + 1], high) + shift, steps
-        )
+        shards, firsts, stops = self._spans(lane, low, high)
+        owner, firsts, stops = cut(firsts, stops, self._block_samples(shards, high - low))
         shards = shards[owner]
         windows = np.arange(len(shards) + 1)
         if options.permute:

@@ -1,7 +1,7 @@
 """Arithmetic on lists of ranges: dealing them to ranks, and what a history of progress leaves."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Ranges = list[tuple[int, int]]
 
@@ -46,8 +46,18 @@ def share(ranges: Ranges, part: int, parts: int) -> Ranges:
     return section(ranges, *bounds(length(ranges), part, parts))
 
 
-def remaining(ranges: Ranges, history: Iterable[Sequence[int]]) -> Ranges:
-    """What is left after each (world size, samples that every rank consumed of its share) in turn."""
+def without(ranges: Ranges, parts: Ranges) -> Ranges:
+    """Sorted ranges, less some parts of them."""
+    starts = sorted([start for start, _ in ranges] + [stop for _, stop in parts])
+    stops = sorted([stop for _, stop in ranges] + [start for start, _ in parts])
+    return [(start, stop) for start, stop in zip(starts, stops) if start < stop]
+
+
+def remaining(ranges: Ranges, history: Iterable[Sequence[Any]]) -> Ranges:
+    """What is left after each (world size, samples that every rank consumed of its share) in turn.
+
+    In the place of that number there may be a list, with one for each rank.
+    """
     for world_size, consumed in history:
         total = length(ranges)
         left = []
@@ -55,7 +65,7 @@ def remaining(ranges: Ranges, history: Iterable[Sequence[int]]) -> Ranges:
         i = 0
         for rank in range(world_size):
             start, stop = bounds(total, rank, world_size)
-            start += consumed
+            start += consumed[rank] if isinstance(consumed, list) else consumed
             while start < stop:  # one sweep, where `share` for each rank would be quadratic
                 low, high = ranges[i]
                 if start < seen + high - low:

@@ -1,8 +1,9 @@
 """Shards with an index as a source: the plan's windows, read by ranges."""
 
-import itertools
+import bisect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,16 +11,17 @@ from shardflow.batches.chunk import Address, Chunk
 from shardflow.catalog.dataset import ShardSet
 from shardflow.errors import Failure
 from shardflow.graph.memory import Allowance
-from shardflow.graph.node import Node
+from shardflow.graph.node import Located, Node
 from shardflow.graph.segment import NO_SUCH_FIELD
 from shardflow.graph.source import Opener, SourceSetting
 from shardflow.graph.states import State
-from shardflow.plan import split
+from shardflow.plan import riffle, split
 from shardflow.plan.copies import Portions
 from shardflow.plan.order import Shuffling
 from shardflow.plan.split import Ranges
 from shardflow.sources.lane import Lane, spot_of
 from shardflow.sources.piece_queue import PieceQueue
+from shardflow.sources.pieces import Piece
 from shardflow.sources.planner import Planner
 from shardflow.sources.shards import NEARBY_ATTEMPTS, ShardSource
 from shardflow.sources.sized import SizedNode, SizedSource
@@ -57,7 +59,15 @@ class IndexedSource(ShardSource, SizedSource):
         return int(self.shards.item_counts[:shard_count].sum())
 
     def describe_order(self, shuffling: Shuffling) -> list[str]:
-        return [*super().describe_order(shuffling), *(self.describe_sizes(shuffling) if shuffling.permute else ())]
+        parts = ["riffled"] if shuffling.riffles else super().describe_order(shuffling)
+        return [*parts, *(self.describe_sizes(shuffling) if shuffling.permute else ())]
+
+    def divided_shuffling(self, setting: SourceSetting) -> Shuffling:
+        program = setting.program
+        if not program.shuffling.riffle:
+            return super().divided_shuffling(setting)
+        whole = replace(program.shuffling, rotates=program.rotates)
+        return riffle.divided(whole, program.lanes or 1, setting.seat.sharers)
 
     def start(self) -> Opener:
         return _IndexedOpener(self)
@@ -69,34 +79,31 @@ class _IndexedOpener:
     def __init__(self, source: IndexedSource) -> None:
         self._source = source
         self._planner: Planner | None = None
-        self._early: PieceQueue | None = None
+        self._early: dict[int, PieceQueue] = {}  # for each of the rank's lanes, if it has any
 
     def open(self, setting: SourceSetting, state: State | None) -> Node:
         shuffling = self._source.divided_shuffling(setting)
         if not self._planner or self._planner.shuffling != shuffling:
-            self._drop_early()
+            while self._early:
+                self._early.popitem()[1].close()
             self._planner = Planner(self._source.shards, self._source.portions, shuffling, setting)
         return _IndexedNode(setting, state, self, self._planner)
 
-    def _drop_early(self) -> None:
-        if self._early:
-            self._early.close()
-            self._early = None
-
     def begin(self, setting: SourceSetting, planner: Planner, ranges: Ranges) -> PieceQueue:
         """The reads for these ranges, which are under way already if the epoch before guessed them right."""
-        early = self._early
+        early = None if setting.seat.padding else self._early.pop(setting.seat.lane, None)
         if early and early.ranges == ranges:
-            self._early = None
             return early
-        self._drop_early()
+        if early:
+            early.close()
         return PieceQueue(planner, setting.resources, ranges)
 
     def next_epoch(self, setting: SourceSetting, planner: Planner, limit: int | None) -> PieceQueue:
-        if not self._early:
-            lane = Lane(setting.program, setting.resources.layout, setting.epoch + 1, None)
-            self._early = PieceQueue(planner, setting.resources, split.section(lane.ranges, 0, limit))
-        return self._early
+        if setting.seat.lane not in self._early:
+            lane = Lane(setting.program, setting.seat.layout, setting.epoch + 1, None)
+            ranges = split.section(lane.ranges, 0, limit)
+            self._early[setting.seat.lane] = PieceQueue(planner, setting.resources, ranges)
+        return self._early[setting.seat.lane]
 
 
 class _IndexedNode(SizedNode):
@@ -111,31 +118,48 @@ class _IndexedNode(SizedNode):
         self._limit: int | None = None  # the next epoch is likely to be cut as short as this one
 
     def _next_epoch(self) -> PieceQueue | None:
-        if not self.resources.settings.reads_next_epoch:
+        if not self.resources.settings.reads_next_epoch or self._setting.seat.padding:
             return None
         return self._opener.next_epoch(self._setting, self._planner, self._limit)
 
-    def fetch(self, allowance: Allowance) -> Chunk:
+    def _begun_queue(self) -> PieceQueue:
         if not self._queue:
             self._limit = self.allowed if self.allowed < self.lane.left else None
             ranges = split.section(self.lane.ranges, 0, self.allowed)
             self._queue = self._opener.begin(self._setting, self._planner, ranges)
-        buffer = self._queue.front(self._next_epoch).buffer
+        return self._queue
+
+    def prepare(self) -> None:
+        if self.allowed > 0:
+            self._begun_queue().prepare()
+
+    def fetch(self, allowance: Allowance) -> Chunk:
+        buffer = self._begun_queue().front(self._next_epoch).buffer
         return buffer.take(self.lane.advance(buffer.fitting(allowance)))
+
+    def _pieces(self, addresses: list[int]) -> Iterator[tuple[Piece, list[int]]]:
+        """For sorted addresses, a piece for those in each window."""
+        first = 0
+        while first < len(addresses):
+            spot = spot_of(addresses[first])
+            window = self._planner.window(addresses[first])
+            base = addresses[first] - spot.position
+            some = addresses[first : bisect.bisect_left(addresses, base + window.stop)]
+            first += len(some)
+            yield self._planner.piece_at(spot.epoch, window, np.array([each - base for each in some])), some
+
+    def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
+        found = {
+            address: Located(key, url, self.program.label)
+            for piece, some in self._pieces(sorted(set(addresses)))
+            for address, (key, url) in zip(some, piece.keys())
+        }
+        return [[found[address]] for address in addresses]
 
     def derive(self, addresses: Sequence[Address], trial: bool = False) -> Chunk:
         order = sorted(range(len(addresses)), key=addresses.__getitem__)
         groups = []
-        first = 0
-        while first < len(order):
-            address = addresses[order[first]]
-            spot = spot_of(address)
-            window = self._planner.window(address)
-            base = address - spot.position
-            rest = (addresses[i] for i in itertools.islice(order, first, None))
-            some = list(itertools.takewhile((base + window.stop).__gt__, rest))
-            first += len(some)
-            piece = self._planner.piece_at(spot.epoch, window, np.array([each - base for each in some]))
+        for piece, some in self._pieces([addresses[i] for i in order]):
             if trial and len(piece.waiting) == 1:
                 piece.read_here()
             piece.start()

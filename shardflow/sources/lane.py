@@ -36,6 +36,10 @@ def spot_of(address: int) -> Spot:
     return Spot(epoch, *divmod(rest, 1 << _POSITION_BITS))
 
 
+def first_address(epoch: int, lanes: int) -> int:
+    return epoch << EPOCH_SHIFT | lanes << _POSITION_BITS
+
+
 def size_of_epoch(program: Program, epoch: int, lanes: int) -> int:
     era = program.era_of(epoch)
     total = era.size if era else program.source.size
@@ -51,7 +55,7 @@ def is_address(program: Program, address: Any) -> bool:
 
 
 def _whole_epoch(program: Program, epoch: int, lanes: int) -> Ranges:
-    start = epoch << EPOCH_SHIFT | lanes << _POSITION_BITS
+    start = first_address(epoch, lanes)
     return [(start, start + size_of_epoch(program, epoch, lanes))]
 
 
@@ -59,7 +63,12 @@ def _own_ranges(program: Program, epoch: int, layout: Layout, state: State | Non
     if state is None:
         whole = _whole_epoch(program, epoch, layout.world_size)
         turns = epoch * split.length(whole) if program.rotates else 0
-        return split.share(whole, (layout.rank - turns) % layout.world_size, layout.world_size)
+        part = (layout.rank - turns) % layout.world_size
+        ranges = split.share(whole, part, layout.world_size)
+        if (cut := program.last_round) and epoch % cut.rounds >= cut.rounds - cut.last:
+            start, stop = split.bounds(round(cut.share * split.length(whole)), part, layout.world_size)
+            return split.section(ranges, 0, stop - start)
+        return ranges
     ranges = [(start, stop) for start, stop in read_list(state, "ranges")]
     for start, stop in ranges:
         sound = is_address(program, start) and is_address(program, stop - 1) and start < stop

@@ -28,6 +28,13 @@ class PieceQueue:
         self._pieces.append(piece)
         self._unplanned = split.section(self._unplanned, len(piece.buffer))
 
+    def prepare(self) -> None:
+        """Start the first piece, unless it is more than this queue's share."""
+        if not self._pieces and self._unplanned:
+            self._plan()
+        if self._pieces:
+            self._pieces[0].start(self._resources.read_bytes - self._pieces[0].held())
+
     def front(self, following: Callable[[], "PieceQueue | None"]) -> Piece:
         """The piece whose turn it is, all read. Once all pieces are planned, it reads on into `following()`."""
         if self._pieces and self._pieces[0].buffer.freed == self._freed:  # nothing has made room since the last time

@@ -6,13 +6,13 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from shardflow.catalog.dataset import ShardSet
-from shardflow.catalog.fetcher import Picked
+from shardflow.catalog.fetcher import Fetcher, Picked
 from shardflow.execute.resources import LARGEST_PULL, Resources
 from shardflow.graph.memory import Account
 from shardflow.limits import KiB
@@ -25,6 +25,7 @@ from shardflow.storage import urls
 # How far a read may pass what the shard's mean sample size promised.
 _LEEWAY_SHARE = 1.25
 _LEEWAY_BYTES = 256 * KiB
+_INDEX_READS = 8
 
 
 class Run(NamedTuple):
@@ -59,10 +60,10 @@ class Piece:
     goes back to wait with its true size, so that the owner can cut the piece smaller.
     """
 
-    def __init__(self, shards: ShardSet, resources: Resources, runs: list[Run], seed: int, epoch: int) -> None:
-        self._shards = shards
+    def __init__(self, fetcher: Fetcher, resources: Resources, runs: list[Run], seed: int, epoch: int) -> None:
+        self._shards = fetcher.shards
         self._resources = resources
-        self._fetcher = resources.fetcher(shards)
+        self._fetcher = fetcher
         self._seed = seed
         self.epoch = epoch
         self._account = Account(resources.ledger)
@@ -70,7 +71,7 @@ class Piece:
         self.runs = runs
         seeds = np.empty(sum(len(run.slots) for run in runs), np.uint64)  # each read fills in its own
         self.buffer = WindowBuffer(seeds, len(runs), self._account)
-        means = shards.mean_sizes[[run.shard for run in runs]].tolist()
+        means = self._shards.mean_sizes[[run.shard for run in runs]].tolist()
         self.waiting = deque(
             _Read(number, run, means[number] * len(run.places), False) for number, run in enumerate(runs)
         )
@@ -168,6 +169,18 @@ class Piece:
 
     def _sizes(self, run: Run) -> np.ndarray:
         return self._fetcher.sizes(run.shard, self._pick(run).rows)
+
+    def keys(self) -> list[tuple[str, str]]:
+        """Each slot's key and shard, from the indexes. Nothing else is read."""
+        found = [("", "")] * len(self.buffer)
+        with ThreadPoolExecutor(_INDEX_READS, "shardflow-io") as pool:
+            for run, keys in zip(self.runs, pool.map(self._keys, self.runs)):
+                for slot, key in zip(run.slots.tolist(), keys):
+                    found[slot] = key, self._fetcher.name(0, run.shard)
+        return found
+
+    def _keys(self, run: Run) -> list[str]:
+        return self._fetcher.index(run.shard).keys_of(self._pick(run).rows).values()
 
     def slot_sizes(self) -> np.ndarray:
         """The stored bytes of each slot's sample, from the indexes."""

@@ -6,10 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.fetcher import Fetcher
+from shardflow.catalog.recent import Room
+from shardflow.deferred import cached
 from shardflow.graph.source import SourceSetting
 from shardflow.limits import MiB, format_size
 from shardflow.plan.copies import Portions
 from shardflow.plan.order import Order, Shuffling, Window, block_samples
+from shardflow.plan.riffle import order_for
 from shardflow.sources.lane import spot_of
 from shardflow.sources.pieces import Piece, Run
 from shardflow.sources.window_buffer import fitting_cuts
@@ -17,6 +21,8 @@ from shardflow.sources.window_buffer import fitting_cuts
 _GAP = MiB // 2  # unwanted bytes that are cheaper to read than to ask around
 _REMOTE_STRETCH = 8 * MiB  # of a remote shard, from which one read gathers a view's samples
 _KEPT_ORDERS = 3  # this epoch's, the next one's, and one for items that are made again
+_RIFFLED_CELL = MiB // 2  # the disk cache's unit, where a block is read in parts
+_SHARDS_AT_A_GROUPS_EDGES = 4
 
 
 class Planner:
@@ -33,6 +39,15 @@ class Planner:
         self._resources = setting.resources
         self._seed = setting.program.options.seed
         self._orders: dict[tuple[int, int], Order] = {}
+        self._lanes_held = setting.resources.lanes_held
+
+    @cached
+    def _fetcher(self) -> Fetcher:
+        if not self.shuffling.riffle:
+            return self._resources.fetcher(self._shards)
+        samples = self.shuffling.group_samples * 3 // 2
+        room = Room(samples * self._lanes_held, _SHARDS_AT_A_GROUPS_EDGES * self._lanes_held)
+        return self._resources.new_fetcher(self._shards, room)
 
     def _portions_in(self, epoch: int) -> Portions:
         era = self._program.era_of(epoch)
@@ -44,8 +59,8 @@ class Planner:
             if len(self._orders) == _KEPT_ORDERS:
                 del self._orders[next(iter(self._orders))]
             portions = self._portions_in(epoch)
-            self._orders[epoch, lanes] = Order(
-                portions.counts, portions.sizes, self.shuffling, self._seed, epoch, lanes
+            self._orders[epoch, lanes] = order_for(
+                portions.counts, portions.sizes, self.shuffling, self._seed, epoch, lanes, self._lanes_held
             )
         return self._orders[epoch, lanes].window_at(position)
 
@@ -54,19 +69,24 @@ class Planner:
 
     def _room(self, largest: int) -> int:
         """For one piece. While a sample is read it is there twice, and then later stages hold it."""
-        return self._resources.read_bytes - 2 * largest
+        room = self._resources.read_bytes - 2 * largest
+        return room * 7 // 16 if self.shuffling.riffles else room  # many end together, so the next must be all there
 
     def piece_at(self, epoch: int, window: Window, positions: np.ndarray) -> Piece:
         """For these positions of one window, in that order."""
         shards, firsts, counts, sizes = (column[window.shards] for column in self._portions_in(epoch))
-        gaps = (_GAP // self._shards.mean_sizes[shards]).tolist()
+        # What a riffled piece leaves out of a block is another piece's.
+        gaps = ((0 if self.shuffling.riffles else _GAP) // self._shards.mean_sizes[shards]).tolist()
         block_steps = block_samples(counts, sizes, self.shuffling.block_bytes)
         steps = np.minimum(block_steps, self._most_in_a_read(shards))
+        if self.shuffling.riffles and self._shards.cache:
+            steps = np.minimum(steps, block_samples(counts, sizes, _RIFFLED_CELL))
+        cuts = (steps < block_steps) | (self.shuffling.riffles and bool(self._shards.cache))
         runs: list[Run] = []
         for block, places, slots in window.runs(positions, gaps):
             run = Run(int(shards[block]), places + firsts[block], slots, int(steps[block]))
-            runs += run.cut(run.places // run.step) if run.step < block_steps[block] else [run]
-        return Piece(self._shards, self._resources, runs, self._seed, epoch)
+            runs += run.cut(run.places // run.step) if cuts[block] else [run]
+        return Piece(self._fetcher, self._resources, runs, self._seed, epoch)
 
     def _most_in_a_read(self, shards: np.ndarray) -> np.ndarray | int:
         """A sparse view takes a request for each sample or two, and those of one read are made one after another."""
@@ -99,14 +119,14 @@ class Planner:
         pieces = []
         for start, stop in fitting_cuts(sizes, max(room, self._resources.read_bytes // 4)):
             runs = list(piece.runs_of(start, stop, self.shuffling.block_bytes))
-            pieces.append(Piece(self._shards, self._resources, runs, self._seed, piece.epoch))
+            pieces.append(Piece(self._fetcher, self._resources, runs, self._seed, piece.epoch))
             pieces[-1].trust_sizes()
         return pieces
 
     def _warn(self, window_bytes: int, sample_bytes: int) -> None:
         # Larger samples are read one by one, and just once. So are all local ones of a view or a join.
         gathers = self._program.source.local and (self._shards.view or self._shards.sides)
-        if self.shuffling.permute and sample_bytes < _GAP and not gathers:
+        if self.shuffling.permute and not self.shuffling.riffle and sample_bytes < _GAP and not gathers:
             self._resources.warn_once(
                 "a window of %s does not fit in the loader's memory, so it is read more than once; "
                 "raise memory=, or lower window_size=",

@@ -40,6 +40,6 @@ class ShardSource(Source):
     def divided_shuffling(self, setting: SourceSetting) -> Shuffling:
         """Sources of a mix, and DataLoader workers, divide the window. Smaller blocks keep it as well mixed."""
         whole = setting.program.shuffling
-        parts = setting.resources.worker[1] * (1 if self._own_window else setting.sharers)
+        parts = setting.resources.worker[1] * (1 if self._own_window else setting.seat.sharers)
         block_bytes = max(whole.block_bytes // parts, min(whole.block_bytes, MiB))
         return replace(whole, block_bytes=block_bytes, window_bytes=math.ceil(whole.window_bytes / parts))

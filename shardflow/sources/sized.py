@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardflow.batches import columns
 from shardflow.batches.chunk import Address, Chunk
 from shardflow.graph.addresses import unwrapped
 from shardflow.graph.memory import Allowance
-from shardflow.graph.node import Count, Node, SourceNode
+from shardflow.graph.node import Count, Located, Node, SourceNode
 from shardflow.graph.program import Program
 from shardflow.graph.resharding import Resharding
 from shardflow.graph.snapshots import LazyState
-from shardflow.graph.source import Progress, Source, SourceSetting
+from shardflow.graph.source import Opener, Progress, Source, SourceSetting
 from shardflow.graph.states import State
 from shardflow.plan import hashing, split
 from shardflow.plan.split import Layout
@@ -32,8 +33,15 @@ class SizedSource(Source):
     size: int
     label = "the source"  # in the place of a shard's name, in the reports of bad samples
 
+    def keys_of(self, numbers: list[int]) -> list[str]:
+        """What `locate` calls these samples."""
+        return list(map(str, numbers))
+
     def open(self, setting: SourceSetting, state: State | None) -> Node:
-        return _Numbering(setting, state, self.label)
+        return _Numbering(setting, state, self)
+
+    def start_dry(self) -> Opener:
+        return _DryOpener()
 
     def reshard(self, program: Program, resharding: Resharding) -> State:
         return lane.reshard(program, resharding)
@@ -43,12 +51,12 @@ class SizedSource(Source):
 
 
 class SizedNode(SourceNode):
-    """Keeps the rank's lane. A subclass writes `fetch` and `derive`, which turn addresses into items."""
+    """Keeps the rank's lane. A subclass writes `fetch`, `derive` and `locate`, which turn addresses into items."""
 
     def __init__(self, setting: SourceSetting, state: State | None) -> None:
         self.program = setting.program
         self.resources = setting.resources
-        self.lane = Lane(setting.program, setting.resources.layout, setting.epoch, state)
+        self.lane = Lane(setting.program, setting.seat.layout, setting.epoch, state)
         self.allowed = self.lane.left  # fewer, once `limit` has been called
 
     def fetch(self, allowance: Allowance) -> Chunk:
@@ -86,6 +94,20 @@ class SizedNode(SourceNode):
         return address - spot.position + draw % size_of_epoch(self.program, spot.epoch, spot.lanes)
 
 
+class _DryNode(SizedNode):
+    """Gives only addresses."""
+
+    def fetch(self, allowance: Allowance) -> Chunk:
+        return Chunk.of_addresses(self.lane.advance(allowance.items))
+
+
+class _DryOpener:
+    """Opens those."""
+
+    def open(self, setting: SourceSetting, state: State | None) -> Node:
+        return _DryNode(setting, state)
+
+
 def sample_seeds(seed: int, epoch: int, numbers: np.ndarray) -> np.ndarray:
     return hashing.keys(hashing.key("sample", seed, epoch), numbers)
 
@@ -93,9 +115,9 @@ def sample_seeds(seed: int, epoch: int, numbers: np.ndarray) -> np.ndarray:
 class _Numbering(SizedNode):
     """Gives the numbers of the samples, fully permuted where they are shuffled."""
 
-    def __init__(self, setting: SourceSetting, state: State | None, label: str) -> None:
+    def __init__(self, setting: SourceSetting, state: State | None, source: SizedSource) -> None:
         super().__init__(setting, state)
-        self._label = label
+        self._source = source
 
     def _numbers(self, first: int, count: int) -> np.ndarray:
         """For `count` consecutive addresses."""
@@ -119,7 +141,7 @@ class _Numbering(SizedNode):
             numbers.tolist(),
             addresses,
             sample_seeds(self.program.options.seed, spot_of(first).epoch, numbers),
-            [(self._label, str(number), None) for number in numbers.tolist()],
+            [(self._source.label, str(number), None) for number in numbers.tolist()],
             _NUMBER_BYTES * len(addresses),
         )
 
@@ -128,3 +150,7 @@ class _Numbering(SizedNode):
 
     def derive(self, addresses: Sequence[Address], trial: bool = False) -> Chunk:
         return Chunk.join([self._chunk([address]) for address in addresses])
+
+    def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
+        keys = self._source.keys_of(columns.rows(self.derive(addresses).items))
+        return [[Located(key, None, self.program.label)] for key in keys]

@@ -14,7 +14,7 @@ from shardflow.batches.chunk import Address, Chunk
 from shardflow.errors import StateError
 from shardflow.graph.addresses import EPOCH_SHIFT
 from shardflow.graph.memory import Allowance
-from shardflow.graph.node import Count, Lost, Node, SourceNode
+from shardflow.graph.node import Count, Located, Lost, Node, SourceNode
 from shardflow.graph.program import Program
 from shardflow.graph.resharding import Resharding
 from shardflow.graph.snapshots import LazyState
@@ -79,6 +79,7 @@ class _StreamedNode(SourceNode):
         self._program = setting.program
         self._resources = setting.resources
         self._epoch = setting.epoch
+        self._layout = setting.seat.layout
         self._shuffling = source.divided_shuffling(setting)
         self._block_bytes = min(self._shuffling.block_bytes, _LARGEST_BLOCK)
         self._key = hashing.key("order", self._program.options.seed, self._epoch)
@@ -106,7 +107,7 @@ class _StreamedNode(SourceNode):
         """This reader's shards, as strands."""
         count = len(self._shards.table.shards)
         mine = (hashing.permutation(self._key, count) if self._shuffling.deal else np.arange(count)).tolist()
-        for part, parts in (self._resources.layout, self._resources.worker):
+        for part, parts in (self._layout, self._resources.worker):
             if len(mine) >= parts:
                 mine = mine[part::parts]
             else:  # too few to deal, so all read them and keep different samples
@@ -174,7 +175,7 @@ class _StreamedNode(SourceNode):
         self._gather(window)
         order = None
         if self._shuffling.permute:
-            key = hashing.key(self._key, "window", resources.layout.rank, resources.worker[0], self._mark["before"])
+            key = hashing.key(self._key, "window", self._layout.rank, resources.worker[0], self._mark["before"])
             order = hashing.permutation(key, window.count)
         window.arrange(order, self._used)
         self._guess_share(self._mark["before"] + window.count)
@@ -244,6 +245,11 @@ class _StreamedNode(SourceNode):
             chunk = window.take(Allowance(1, sys.maxsize))
         chunk.addresses = [address]
         return chunk
+
+    def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
+        """With no index, their blocks are read again."""
+        provenances = self.derive(addresses, trial=True).provenances
+        return [[Located(key, shard, self._program.label)] for shard, key, _ in provenances]
 
     def knows(self, address: Address) -> bool:
         return type(address) is int and address >= 0 and locate(address)[0] < len(self._shards.table.shards)

@@ -73,25 +73,28 @@ class Batch(_CuttingStep):
     def signature(self) -> str:
         return "batch"  # the size may change at a restart
 
+    def describe_settings(self) -> str:
+        return f"batch({self.size}, drop_last={self.drop_last})"
+
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
-        return _Batching(self, upstream, state, setting)
+        return Batching(self, upstream, state, setting)
 
     def _inputs(self, outputs: Sequence[Address]) -> Sequence[Address]:
         return [member for batch in outputs for member in unwrapped(batch)[1]]
 
 
-class _Batching(_Cutting):
+class Batching(_Cutting):
     """Each chunk that it gives is one batch, whatever the allowance."""
 
     def __init__(self, step: Batch, upstream: Node, state: State | None, setting: Setting) -> None:
         super().__init__(upstream, state, setting, capacity=step.size)
-        self._size = step.size
+        self.size = step.size
         self._drop_last = step.drop_last
         self._account = Account(setting.ledger)
 
     def pull(self, allowance: Allowance) -> Chunk | None:
         parts = []
-        wanted = self._size
+        wanted = self.size
         while wanted and (chunk := self._reader.read(Allowance(wanted, allowance.size))):
             parts.append(chunk)
             wanted -= len(chunk)
@@ -106,10 +109,10 @@ class _Batching(_Cutting):
         items = super().left()
         if items is None or items == math.inf:
             return items
-        return (items + (0 if self._drop_last else self._size - 1)) // self._size
+        return (items + (0 if self._drop_last else self.size - 1)) // self.size
 
     def skip(self, count: int) -> None:
-        self.upstream.skip(count * self._size)
+        self.upstream.skip(count * self.size)
 
     def limit(self, count: int) -> None:
-        self.upstream.limit(count * self._size)
+        self.upstream.limit(count * self.size)

@@ -36,6 +36,9 @@ class Bucket(HoldingStep):
     def signature(self) -> str:
         return "bucket"  # its limits may change at a restart, as a batch size may
 
+    def describe_settings(self) -> str:
+        return f"bucket({self.budget}, size={self.size}, buffer={self.buffer}, drop_last={self.drop_last})"
+
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
         return _Bucketing(self, upstream, state, setting)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardflow.batches.chunk import Address, Chunk, Item
-from shardflow.graph.addresses import CHILD, first_sample, is_kind
+from shardflow.graph.addresses import CHILD, first_sample, is_kind, member_alone, unwrapped
 from shardflow.graph.memory import Allowance
-from shardflow.graph.node import Lost, Node
+from shardflow.graph.node import Located, Lost, Node
 from shardflow.graph.states import State, is_count
 from shardflow.graph.step import Form, Setting
 from shardflow.plan import hashing
@@ -49,6 +49,7 @@ class _Flattening(PiecewiseNode):
     def __init__(self, step: Flatten, upstream: Node, state: State | None, setting: Setting) -> None:
         super().__init__(step, upstream, state, setting)
         self._drought = Drought(step.name, setting)
+        self._unbatches = step.name == "unbatch"
         self._pull_bytes = setting.pull_bytes
         self._unfinished: tuple[int, int] | None = None  # that parent's key and next child
 
@@ -102,6 +103,13 @@ class _Flattening(PiecewiseNode):
 
     def knows(self, address: Address) -> bool:
         return is_kind(address, CHILD, 3) and is_count(address[2]) and self.upstream.knows(address[1])
+
+    def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
+        parents = [unwrapped(parent) for _, parent, _ in addresses]
+        numbers = [number for _, _, number in addresses]
+        if self._unbatches:
+            parents = list(map(member_alone, parents, numbers))
+        return self.upstream.locate(parents)
 
     def stand_in(self, address: Address, attempt: int) -> Address:
         return [CHILD, self.upstream.stand_in(address[1], attempt), 0]

@@ -14,9 +14,9 @@ from shardflow.batches import columns
 from shardflow.batches.chunk import Address, Chunk, Item
 from shardflow.batches.columns import Stack
 from shardflow.errors import SampleError
-from shardflow.graph.addresses import ROW, is_kind, is_valid
+from shardflow.graph.addresses import ROW, is_kind, is_valid, locate_members
 from shardflow.graph.memory import Allowance
-from shardflow.graph.node import Lost, Node
+from shardflow.graph.node import Located, Lost, Node
 from shardflow.graph.segment import missing_field
 from shardflow.graph.states import State, is_count
 from shardflow.graph.step import Form, Setting
@@ -225,6 +225,9 @@ class _Packing(PiecewiseNode):
             for document, start, stop in address[1]
         )
         return sound and sum(stop - start for _, start, stop in address[1]) <= self._step.length
+
+    def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
+        return locate_members(self.upstream, [[span[0] for span in spans] for _, spans in addresses])
 
     def stand_in(self, address: Address, attempt: int) -> Address:
         return [ROW, [[self.upstream.stand_in(address[1][0][0], attempt), 0, self._step.length]]]

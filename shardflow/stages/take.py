@@ -23,6 +23,9 @@ class Take(Step):
     def signature(self) -> str:
         return "take"
 
+    def describe_settings(self) -> str:
+        return f"take({self.count})"
+
     def open(self, upstream: Node, state: State | None, setting: Setting) -> Node:
         start, stop = bounds(self.count, *setting.worker)
         return _Taking(upstream, stop - start, read_count(state, "taken"), setting.counted)
@@ -58,11 +61,18 @@ class _Taking(Node):
     def _wanted(self) -> int:
         return max(0, self._count - self._taken)
 
-    def pull(self, allowance: Allowance) -> Chunk | None:
-        wanted = self._wanted
+    def _limit_upstream(self) -> None:
         if self._may_limit:
             self._may_limit = False
-            self.upstream.limit(wanted)
+            self.upstream.limit(self._wanted)
+
+    def prepare(self) -> None:
+        self._limit_upstream()
+        self.upstream.prepare()
+
+    def pull(self, allowance: Allowance) -> Chunk | None:
+        self._limit_upstream()
+        wanted = self._wanted
         if not wanted:
             return None
         chunk = self.upstream.pull(Allowance(min(allowance.items, wanted), allowance.size))

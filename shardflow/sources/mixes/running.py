@@ -1,4 +1,4 @@
-"""An endless, weighted blend of named pipelines as a source.
+"""A mix in which each source runs on by itself, with a state of its own. Its count depends on the data.
 
 Its state has the number of items `drawn`, and for each source: its `signature`, its own `nodes`, the items `held`
 from it, how many it has `given`, and among how many `sharers` it divided the window when it started.
@@ -6,61 +6,50 @@ from it, how many it has `given`, and among how many `sharers` it divided the wi
 
 import functools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from shardflow.batches.chunk import Address, Chunk, Item
-from shardflow.errors import StateError
+from shardflow.batches.chunk import Chunk
 from shardflow.execute.chain import Chain
-from shardflow.graph.addresses import MIXED, is_kind
-from shardflow.graph.memory import Allowance
-from shardflow.graph.node import Count, Node, SourceNode
+from shardflow.graph.addresses import MIXED
+from shardflow.graph.memory import CHUNK, Allowance
+from shardflow.graph.node import Count, Node
 from shardflow.graph.program import Program
-from shardflow.graph.recipe import Recipe
 from shardflow.graph.resharding import Remainder, Resharding
 from shardflow.graph.snapshots import Journal, LazyState, Snapshot
-from shardflow.graph.source import Opener, Source, SourceSetting
-from shardflow.graph.states import State, States, read_count, read_list, require_same
-from shardflow.plan import hashing
-from shardflow.plan.order import Shuffling
+from shardflow.graph.source import Opener, SavedChild, Source, SourceSetting
+from shardflow.graph.states import State, read_count, read_list
 from shardflow.plan.split import Layout
+from shardflow.sources.mixes.base import MixNode, MixSource, saved_sources
+from shardflow.sources.mixes.counted import CountedMix
+from shardflow.sources.mixes.draws import Draws, ExactDraws, RandomDraws
+from shardflow.sources.mixes.weights import Weights
 from shardflow.stages.readers import ItemReader, Pending
 
 
-class MixSource(Source):
-    """Each item comes from a source that is drawn by weight, and each source repeats on its own."""
+class RunningMix(MixSource):
+    """Each source repeats on its own, for ever or up to its `max_epochs`."""
 
-    endless = True
+    def with_fixed_count(self, lanes: int) -> Source | None:
+        return CountedMix(self.recipes, self.weights, lanes) if self.exact else None
 
-    def __init__(self, recipes: Mapping[str, Recipe], weights: Mapping[str, float]) -> None:
-        self.recipes = recipes
-        self.weights = weights
-        self.limits = next(iter(recipes.values())).source.limits
-
-    def describe_data(self) -> str:
-        return "a mix"  # its sources are compared one by one, since more may be added
-
-    def describe_order(self, shuffling: Shuffling) -> list[str]:
-        return []
-
-    def saved_children(self, state: State) -> dict[str, tuple[dict[str, str], States]]:
-        return {name: (source["signature"], source["nodes"]) for name, source in state["sources"].items()}
+    def saved_children(self, state: State, epoch: int) -> dict[str, SavedChild]:
+        return {name: SavedChild(each["signature"], epoch, each["nodes"]) for name, each in state["sources"].items()}
 
     def start(self) -> Opener:
         return _MixOpener(self.weights)
 
     def reshard(self, program: Program, resharding: Resharding) -> State:
-        begun = [_saved_sources(program, remainder.own) for remainder in resharding.remainders if remainder.own]
+        begun = [saved_sources(program, remainder.own) for remainder in resharding.remainders if remainder.own]
         sources = {}
         for name, first in (begun[0] if begun else {}).items():
             own = replace(resharding, remainders=[_of_source(each, name) for each in resharding.remainders])
             nodes = program.children[name].reshard(own.upstream())
             sources[name] = first | {"nodes": nodes, "held": own.dealt("held"), "given": own.largest("given")}
-        return {"drawn": resharding.largest("drawn"), "sources": sources}
+        draws = ExactDraws.reshard(resharding) if self.exact else {}
+        return {"drawn": resharding.largest("drawn"), "sources": sources, **draws}
 
     def stats(self, program: Program, state: State | None, layout: Layout, counts: Counter[str]) -> dict[str, float]:
         """Each source's share of the items, and how many epochs of it have been read."""
@@ -82,16 +71,6 @@ def _epochs_read(child: Program, source: State, layout: Layout, counts: Counter[
     return rounds + max(0.0, 1 - (progress.left + len(source["held"])) / max(1, progress.share))
 
 
-def _saved_sources(program: Program, state: State | None) -> dict[str, State]:
-    sources = {} if state is None else state["sources"]
-    for name, source in sources.items():
-        if name not in program.children:
-            raise StateError(f'the state has a source "{name}" that this mix lacks; to retire it, give it weight 0')
-        child = program.children[name]
-        require_same(source["signature"], child.signature(), f' for the source "{child.name[:-1]}"')
-    return sources
-
-
 def _of_source(remainder: Remainder, name: str) -> Remainder:
     """As if the source's entry were one more node after its own."""
     if remainder.own is None:
@@ -103,15 +82,14 @@ def _of_source(remainder: Remainder, name: str) -> Remainder:
 class _MixOpener:
     """Keeps a chain for each source from epoch to epoch."""
 
-    def __init__(self, weights: Mapping[str, float]) -> None:
+    def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._chains: dict[str, Chain] = {}
 
     def open(self, setting: SourceSetting, state: State | None) -> Node:
         if not self._chains:
             children = setting.program.children
-            # Sorted, so that the order in which they were given does not matter.
-            self._chains = {name: Chain(children[name], setting.resources) for name in sorted(children)}
+            self._chains = {name: Chain(children[name], setting.resources) for name in self._weights.names}
         return _Mixing(setting, state, self._chains, self._weights)
 
 
@@ -132,7 +110,8 @@ class _Ingredient:
         # The window decides the order, so a source keeps the share that it started with when others are added.
         self.sharers = resources.windows if state is None else max(1, read_count(state, "sharers"))
         self.given = read_count(state, "given")
-        self.node = chain.open(setting.epoch, None if state is None else read_list(state, "nodes"), self.sharers)
+        nodes = None if state is None else read_list(state, "nodes")
+        self.node = chain.open(setting.epoch, nodes, setting.seat._replace(sharers=self.sharers))
         self.items = ItemReader(self.node, read_list(state, "held"), resources.ledger, resources.pull_bytes, 1)
         self._snapshot = self.node.snapshot()
         self._pulls = 0
@@ -144,36 +123,44 @@ class _Ingredient:
         return _Mark(self._snapshot, self.items.pending(), self.given)
 
 
-class _Mixing(SourceNode):
-    """Draws the source of each item from a counter."""
+class _Mixing(MixNode):
+    """Takes each item from the source that is drawn for it."""
 
-    def __init__(
-        self, setting: SourceSetting, state: State | None, chains: dict[str, Chain], weights: Mapping[str, float]
-    ) -> None:
-        self._program = setting.program
-        saved = _saved_sources(self._program, state)
+    def __init__(self, setting: SourceSetting, state: State | None, chains: dict[str, Chain], weights: Weights) -> None:
+        self.program = setting.program
+        self._lanes_held = setting.resources.lanes_held
+        saved = saved_sources(self.program, state)
         self._by_name = {name: _Ingredient(name, chain, setting, saved.get(name)) for name, chain in chains.items()}
         self._ingredients = list(self._by_name.values())
         self._sharers = {name: ingredient.sharers for name, ingredient in self._by_name.items()}
-        edges = np.cumsum([weights[name] for name in chains], dtype=np.float64)
-        self._edges = edges / edges[-1]
+        self._draws: Draws = ExactDraws(weights, setting, state) if weights.exact else RandomDraws(weights, setting)
         self._drawn = read_count(state, "drawn")
-        rank = setting.resources.layout.rank
-        worker = setting.resources.worker[0]
-        self._key = hashing.key("mix", self._program.options.seed, self._program.name, setting.epoch, rank, worker)
         self._marks = Journal()
         for ingredient in self._ingredients:
             self._marks.set(ingredient.name, ingredient.mark())
 
+    def node_of(self, name: str) -> Node:
+        return self._by_name[name].node
+
+    def prepare(self) -> None:
+        for number in set(self._draws.sources(self._drawn, CHUNK // self._lanes_held + 1)):
+            self._ingredients[number].node.prepare()
+
     def pull(self, allowance: Allowance) -> Chunk | None:
-        draws = hashing.keys(self._key, np.arange(self._drawn, self._drawn + allowance.items)) >> np.uint64(11)
-        numbers = np.searchsorted(self._edges, draws / 2.0**53, "right").tolist()
-        room = allowance.size
-        items = []
+        while numbers := self._draws.sources(self._drawn, allowance.items):
+            if chunk := self._take(numbers, allowance.size):
+                return chunk
+        return None
+
+    def _take(self, numbers: list[int], room: int) -> Chunk | None:
+        """From these sources in turn, until one has run out."""
+        items: list[tuple[Any, ...]] = []
         for number in numbers:
             ingredient = self._ingredients[number]
             item = ingredient.items.next()
-            assert item, "sources repeat for ever"
+            if not item:
+                self._draws.retire(number, self._drawn + len(items))
+                break
             value, address, seed, provenance, size = item
             items.append((value, [MIXED, ingredient.name, address], seed, provenance, size))
             ingredient.given += 1
@@ -181,37 +168,19 @@ class _Mixing(SourceNode):
             if room < size:
                 break
         self._drawn += len(items)
-        for number in set(numbers[: len(items)]):
+        for number in set(numbers[: len(items) + 1]):
             ingredient = self._ingredients[number]
             ingredient.items.report()
             self._marks.set(ingredient.name, ingredient.mark())
         self._marks.compact()
-        return Chunk.of(items)
+        return Chunk.of(items) if items else None
 
     def save(self) -> LazyState:
-        return functools.partial(_state, self._program, self._sharers, self._drawn, self._marks.mark())
-
-    def derive(self, addresses: Sequence[Address], trial: bool = False) -> Chunk:
-        places_by_name = defaultdict(list)
-        for place, (_, name, _) in enumerate(addresses):
-            places_by_name[name].append(place)
-        found: dict[int, Item] = {}
-        for name, places in places_by_name.items():
-            found |= zip(places, self._by_name[name].node.derive([addresses[i][2] for i in places], trial).split())
-        return Chunk.of([found[place]._replace(address=address) for place, address in enumerate(addresses)])
-
-    def knows(self, address: Address) -> bool:
-        return (
-            is_kind(address, MIXED, 3)
-            and address[1] in self._by_name
-            and self._by_name[address[1]].node.knows(address[2])
-        )
-
-    def stand_in(self, address: Address, attempt: int) -> Address:
-        return [MIXED, address[1], self._by_name[address[1]].node.stand_in(address[2], attempt)]
+        own = {"drawn": self._drawn, **self._draws.state()}
+        return functools.partial(_state, self.program, self._sharers, own, self._marks.mark())
 
     def left(self) -> Count:
-        return math.inf
+        return math.inf if self.program.source.endless else None
 
     def close(self) -> None:
         for ingredient in self._ingredients:
@@ -219,7 +188,7 @@ class _Mixing(SourceNode):
             ingredient.node.close()
 
 
-def _state(program: Program, sharers: dict[str, int], drawn: int, marks: Callable[[], dict[str, _Mark]]) -> State:
+def _state(program: Program, sharers: dict[str, int], own: State, marks: Callable[[], dict[str, _Mark]]) -> State:
     sources = {
         name: {
             "sharers": sharers[name],
@@ -230,4 +199,4 @@ def _state(program: Program, sharers: dict[str, int], drawn: int, marks: Callabl
         }
         for name, mark in marks().items()
     }
-    return {"drawn": drawn, "sources": sources}
+    return own | {"sources": sources}
