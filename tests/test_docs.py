@@ -54,8 +54,8 @@ def test_code_blocks_run(page, workplace):
 
 
 def headings(path):
-    """As in their anchors, which leave out commas."""
-    return path.read_text().lower().replace(",", "")
+    """As in their anchors, which leave out punctuation."""
+    return re.sub("[,:']", "", path.read_text().lower())
 
 
 @pytest.mark.parametrize("page", PAGES)

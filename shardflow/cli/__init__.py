@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from shardflow import __version__
-from shardflow.cli import deriving, looking, writing
+from shardflow.cli import deriving, locate, looking, writing
 from shardflow.errors import ShardflowError, printable
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
 for command in (
     *(writing.write, writing.index, writing.merge),
     *(deriving.select, deriving.attach),
-    *(looking.info, looking.verify, looking.show, looking.bench),
+    *(looking.info, looking.verify, looking.show, locate.locate, looking.bench),
 ):
     app.command()(command)
 

@@ -41,10 +41,11 @@ def import_loader(source: str, options: dict[str, Any]) -> Loader:
     found = found() if callable(found) else found
     if isinstance(found, Pipeline):
         return Loader(found, **options)
-    if not isinstance(found, Loader) or options:
-        raise ShardflowError(
-            f"{source}: give a Pipeline, a Loader (without --workers or --mode), or a function that makes one"
-        )
+    if not isinstance(found, Loader):
+        raise ShardflowError(f"{source}: give a Pipeline, a Loader, or a function that makes one")
+    if options:
+        flags = " or ".join(f"--{name}" for name in options)
+        raise ShardflowError(f"{source}: a Loader has its own settings, so give it without {flags}")
     return found
 
 

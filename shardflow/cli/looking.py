@@ -144,7 +144,7 @@ def show(
     if field:
         showing.write_raw(samples, field)
     elif sheet:
-        showing.draw_sheet(samples, shards, sheet)
+        showing.draw_sheet([(sample, shards) for _, sample in samples], sheet)
     else:
         showing.print_samples(samples, shards)
 

@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from shardflow.archive.grouping import find_field
 from shardflow.catalog.dataset import ShardSet
+from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.reader import Reader
 from shardflow.errors import SampleError, ShardflowError, printable
@@ -62,6 +63,19 @@ def choose(shards: ShardSet, wanted: list[str | int]) -> list[Shown]:
     return [shown for one in wanted for shown in found[one]]
 
 
+def in_shard(shards: ShardSet, url: str, keys: set[str]) -> Iterator[dict[str, Any]]:
+    """The samples that have these keys, damaged or not."""
+    number = next(number for number, shard in enumerate(shards.table.shards) if urls.redact(shard.url) == url)
+    if not shards.table.indexed:
+        yield from ({"__key__": each.key, **each.fields} for each in Reader(shards).stream(number) if each.key in keys)
+        return
+    fetcher = Fetcher(shards)
+    index = fetcher.index(number)
+    for row, key in enumerate(index.keys(0, len(index))):
+        if key in keys:
+            yield fetcher.request(number, np.array([row]), 1).read()[0].row(0)
+
+
 def _fields(sample: dict[str, Any]) -> list[str]:
     return [name for name in sample if name not in ("__key__", "__url__")]
 
@@ -107,9 +121,17 @@ def write_raw(samples: list[Shown], spec: str) -> None:
         sys.stdout.buffer.write(sample[field])
 
 
-def draw_sheet(samples: list[Shown], shards: ShardSet, path: str) -> None:
+def refuse_large_sheet(samples: int) -> None:
+    if samples > _MOST_ON_SHEET:
+        raise ShardflowError(f"these are {samples:,} samples, and a sheet holds {_MOST_ON_SHEET:,}; choose a --rank")
+
+
+def draw_sheet(samples: list[tuple[dict[str, Any], ShardSet]], path: str) -> None:
     cells = [
-        (sample, field) for _, sample in samples for field in _fields(sample) if base.extension(field) in base.IMAGE
+        (sample, field, shards)
+        for sample, shards in samples
+        for field in _fields(sample)
+        if base.extension(field) in base.IMAGE
     ]
     if not 0 < len(cells) <= _MOST_ON_SHEET:
         raise ShardflowError(f"these samples have {len(cells):,} images, and a sheet holds 1 to {_MOST_ON_SHEET:,}")
@@ -118,7 +140,7 @@ def draw_sheet(samples: list[Shown], shards: ShardSet, path: str) -> None:
         "RGB", (min(across, len(cells)) * _CELL, math.ceil(len(cells) / across) * (_CELL + _CAPTION)), "white"
     )
     draw, font, side = ImageDraw.Draw(sheet), ImageFont.load_default(12), _CELL - 8
-    for number, (sample, field) in enumerate(cells):
+    for number, (sample, field, shards) in enumerate(cells):
         left, top = number % across * _CELL + 4, number // across * (_CELL + _CAPTION) + 4
         caption = next(
             (_describe(name, sample[name], shards) for name in ("txt", "text", "cls", "json") if name in sample), ""

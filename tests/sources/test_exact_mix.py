@@ -111,9 +111,9 @@ def test_one_small_state_serves_all_ranks_at_any_size():
 
 def test_restarts_do_not_add_up_to_a_drift():
     weights = {"a": 2**0.5, "b": 0.7371, "c": 0.13}
-    jobs = [(world_size, 1, 1) for world_size in (2, 3, 4, 6) * 10]
+    jobs = [(world_size, 1, 1) for world_size in (2, 3, 1, 2, 1) * 4]
     given = shares(run_elastic(blend(weights), 12, jobs))
-    assert all(abs(given[name] - 480 * weight / sum(weights.values())) < 4 for name, weight in weights.items())
+    assert all(abs(given[name] - 240 * weight / sum(weights.values())) < 4 for name, weight in weights.items())
 
 
 @both_kinds

@@ -40,6 +40,15 @@ class CountedMix(MixSource):
     def __init__(self, recipes: Mapping[str, Recipe], weights: Weights, lanes: int) -> None:
         super().__init__(recipes, weights)
         self.rounds = _ROUNDS * lanes  # a multiple of the lanes, so that each has the same shards in every pass
+        self._stints: Stints | None = None
+
+    def stints(self, program: Program) -> Stints:
+        """Kept here, since each saved state opens a chain of its own. Growth makes another program."""
+        stints = self._stints
+        if not stints or stints.program is not program:
+            stints = Stints(program, self.weights)
+            self._stints = stints
+        return stints
 
     @property
     def counted(self) -> bool:
@@ -50,7 +59,7 @@ class CountedMix(MixSource):
         return {name: SavedChild(source["signature"], int(source["next_epoch"]), None) for name, source in sources}
 
     def start(self) -> Opener:
-        return _Opener(self.weights)
+        return _Opener(self)
 
     def stats(self, program: Program, state: State | None, layout: Layout, counts: Counter[str]) -> dict[str, float]:
         """Over all ranks."""
@@ -73,11 +82,10 @@ def _signature(child: Program) -> dict[str, str]:
 
 
 class _Opener:
-    """Keeps the sources' chains, and what has been replayed, from epoch to epoch."""
+    """Keeps the sources' chains from epoch to epoch."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self._stints: Stints | None = None
+    def __init__(self, source: CountedMix) -> None:
+        self._source = source
         self._chains: dict[str, Chain] = {}
 
     def chain(self, setting: SourceSetting, name: str) -> Chain:
@@ -86,10 +94,10 @@ class _Opener:
         return self._chains[name]
 
     def open(self, setting: SourceSetting, state: State | None) -> Node:
-        self._stints = self._stints or Stints(setting.program, self._weights)
+        stints = self._source.stints(setting.program)
         sources = saved_sources(setting.program, state, _signature)
         sharers = {name: max(1, read_count(source, "sharers")) for name, source in sources.items()}
-        stint, given = self._stints.present(setting.epoch, read_list(state, "stints"), setting.seat.layout.world_size)
+        stint, given = stints.present(setting.epoch, read_list(state, "stints"), setting.seat.layout.world_size)
         return _Blending(setting, self, stint, given, sharers)
 
 

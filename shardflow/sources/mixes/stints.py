@@ -3,6 +3,7 @@
 A stint is a stretch with one world size and one set of weights. Replaying the stints is arithmetic.
 """
 
+import functools
 import json
 import math
 from typing import Any, NamedTuple
@@ -35,13 +36,13 @@ class Stint:
     """Its `terms` are plain JSON: the `world_size`, the sources' `names`, the `phases`, and the `caps` in items."""
 
     def __init__(
-        self, terms: State, earlier: list[State], before: dict[str, Standing], stints: "Stints", key: int
+        self, terms: State, earlier: list[State], before: dict[str, Standing], epochs: dict[str, Epochs], key: int
     ) -> None:
         self.terms = terms
         self.earlier = earlier  # each one's terms, and the `items` that each rank gave
         self.names: list[str] = terms["names"]
         self.before = before
-        self._epochs = stints.epochs
+        self._epochs = epochs
         self._world_size = terms["world_size"]
         progress = Progress([before[name].given for name in self.names], [before[name].ideal for name in self.names])
         phases = [Phase(*phase) for phase in terms["phases"]]
@@ -75,36 +76,42 @@ class Stint:
 
 
 class Stints:
-    """Replays one mix's histories. It keeps the latest, since all lanes have the same."""
+    """Replays one mix's histories, from any thread. It keeps the latest, since every saved state needs the same."""
 
     def __init__(self, program: Program, weights: Weights) -> None:
-        self._program = program
+        self.program = program
         self._weights = weights
         self.epochs = {name: Epochs(child) for name, child in program.children.items()}
-        self._replayed: dict[str, tuple[Stint, int]] = {}
+        self._replayed = functools.lru_cache(_KEPT)(self._replay)
+        self._stint = functools.lru_cache(_KEPT)(self._make_stint)
 
     def present(self, epoch: int, history: list[State], world_size: int) -> tuple[Stint, int]:
         """The stint that goes on from a history, and the items that each rank has given in it."""
-        text = json.dumps([epoch, history, world_size])
-        if text not in self._replayed:
-            if len(self._replayed) == _KEPT:
-                del self._replayed[next(iter(self._replayed))]
-            self._replayed[text] = self._replay(epoch, history, world_size)
-        return self._replayed[text]
+        if history:
+            stint = self._stint(epoch, json.dumps(history[:-1]), world_size)
+            if stint.terms == self._checked_terms(history[-1]):
+                return stint, read_count(history[-1], "items")
+        stint = self._stint(epoch, json.dumps(history), world_size)
+        self._refuse_empty_sources(stint.before, world_size)
+        return stint, 0
 
-    def _replay(self, epoch: int, history: list[State], world_size: int) -> tuple[Stint, int]:
-        first_epoch = epoch * self._program.source.rounds
-        key = hashing.key("mix", self._program.options.seed, self._program.name, epoch)
-        standings = dict.fromkeys(self._program.children, Standing(0, 0, Unread([], first_epoch)))
-        for number, entry in enumerate(history):
-            terms = self._checked_terms(entry)
-            stint = Stint(terms, history[:number], standings, self, hashing.key(key, number))
-            if number == len(history) - 1 and terms == self._terms(standings, first_epoch, world_size):
-                return stint, read_count(entry, "items")
+    def _key(self, epoch: int, number: int) -> int:
+        return hashing.key("mix", self.program.options.seed, self.program.name, epoch, number)
+
+    def _make_stint(self, epoch: int, history: str, world_size: int) -> Stint:
+        earlier = json.loads(history)
+        standings = self._replayed(epoch, history)
+        terms = self._terms(standings, epoch * self.program.source.rounds, world_size)
+        return Stint(terms, earlier, standings, self.epochs, self._key(epoch, len(earlier)))
+
+    def _replay(self, epoch: int, history: str) -> dict[str, Standing]:
+        entries = json.loads(history)
+        start = Standing(0, 0, Unread([], epoch * self.program.source.rounds))
+        standings = dict.fromkeys(self.program.children, start)
+        for number, entry in enumerate(entries):
+            stint = Stint(self._checked_terms(entry), [], standings, self.epochs, self._key(epoch, number))
             standings = stint.after(read_count(entry, "items"))
-        terms = self._terms(standings, first_epoch, world_size)
-        self._refuse_empty_sources(standings, world_size)
-        return Stint(terms, history, standings, self, hashing.key(key, len(history))), 0
+        return standings
 
     def _terms(self, standings: dict[str, Standing], first_epoch: int, world_size: int) -> State:
         caps: list[int | None] = []
@@ -130,7 +137,7 @@ class Stints:
         count = len(terms["names"])
         sound = (
             0 < read_count(terms, "world_size") <= MOST_RANKS
-            and len(self._program.children.keys() & terms["names"]) == count == len(terms["caps"])
+            and len(self.program.children.keys() & terms["names"]) == count == len(terms["caps"])
             and all(cap is None or is_count(cap) for cap in terms["caps"])
             and all(is_count(start) and len(weights) == count for start, weights in terms["phases"])
             and all(0 <= weight < math.inf for _, weights in terms["phases"] for weight in weights)
