@@ -11,12 +11,22 @@ import shardflow as sf
 EPOCHS, SAVE_EVERY = 2, 3
 FILTERED = bool(os.environ.get("FILTERED"))
 STEPS_PER_EPOCH = 6 if FILTERED else None
+GLOBAL_BATCH = 12
 steps = 0
 
 
 def make_pipeline(source=None, filtered=FILTERED, **layout):
     pipe = sf.shards(source or os.environ["SHARDS"], **layout).shuffle().decode().to_tuple("cls")
     return (pipe.filter(lambda sample: sample[0] % 3) if filtered else pipe).batch(4)
+
+
+def make_rows():
+    """A filter, a mix and packing. The rows' numbers stand where the other pipeline has its labels."""
+    source = sf.shards(os.environ["SHARDS"]).shuffle().decode().to_tuple("cls")
+    sources = {"some": source.filter(lambda sample: sample[0] % 3), "all": source}
+    blend = sf.mix(sources, {"some": 2, "all": 1}, schedule={60: {"some": 1, "all": 1}}, max_epochs=2)
+    documents = blend.map(lambda sample: [sample[0]] * (1 + sample[0] % 5))
+    return documents.pack(3).map(lambda row, rng: (row["tokens"].sum().item() + rng.random(),), rng=True)
 
 
 def make_model():
@@ -29,7 +39,9 @@ def compute_loss(model, batch):
     steps += 1
     if os.environ["RANK"] == "1" and str(steps) == os.environ.get("KILL_AT"):
         os.kill(os.getpid(), signal.SIGKILL)
-    with open(f"{os.environ['LOG']}-{os.environ['RANK']}", "a") as log:
-        print(json.dumps(batch[0].tolist()), file=log)
-    inputs = batch[0][:, None] / 50
-    return ((model(inputs) - inputs.sin()) ** 2).mean()
+    inputs = batch[0][:, None].float() / 50
+    loss = ((model(inputs) - inputs.sin()) ** 2).mean()
+    for suffix, value in (("", batch[0]), ("-loss", loss)):
+        with open(f"{os.environ['LOG']}-{os.environ['RANK']}{suffix}", "a") as log:
+            print(json.dumps(value.tolist()), file=log)
+    return loss

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import statistics
 from collections import Counter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import shardflow as sf
 from tests.recipes import task
 from tests.support.data import flat, numbered
 from tests.support.docs import titled
+from tests.support.lanes import global_batches
 from tests.support.ranks import run_ranks, torchrun
 
 COUNT = 47  # six steps an epoch on two ranks, with one sample of padding
@@ -24,15 +26,36 @@ def shards(tmp_path_factory):
     return numbered(tmp_path_factory.mktemp("recipes"), COUNT)
 
 
-def train(recipe, folder, shards, world_size=2, **settings):
-    """Each rank's batches."""
+def train(recipe, folder, shards, world_size=2, losses=None, **settings):
+    """Each rank's batches. Their losses are added to `losses`."""
     folder.mkdir(exist_ok=True)
     shutil.copy(task.__file__, folder)
     (folder / recipe).write_text(titled("docs/distributed.md", recipe))
     log = folder / f"log-{os.urandom(4).hex()}"
     environment = os.environ | {"SHARDS": str(shards), "LOG": str(log), "CUDA_VISIBLE_DEVICES": ""} | settings
     torchrun(world_size, recipe, cwd=folder, env=environment, ok="KILL_AT" not in settings)
-    return [list(map(json.loads, Path(f"{log}-{rank}").read_text().splitlines())) for rank in range(world_size)]
+
+    def logged(suffix):
+        texts = [Path(f"{log}-{rank}{suffix}").read_text() for rank in range(world_size)]
+        return [list(map(json.loads, text.splitlines())) for text in texts]
+
+    if losses is not None:
+        losses += map(statistics.mean, zip(*logged("-loss")))
+    return logged("")
+
+
+def test_with_lanes_a_job_killed_on_four_and_three_ranks_ends_on_one_as_the_unbroken_run(shards, tmp_path):
+    expected_losses = []
+    expected = global_batches(train("checkpointed.py", tmp_path / "unbroken", shards, 2, expected_losses))
+    batches = []
+    losses = []
+    for world_size, saved in [(4, 3), (3, 6)]:
+        ranks = train("checkpointed.py", tmp_path / "killed", shards, world_size, losses, KILL_AT=str(saved + 2))
+        batches += global_batches(ranks)[:saved]
+        del losses[len(batches) :]
+    batches += global_batches(train("checkpointed.py", tmp_path / "killed", shards, 1, losses))
+    assert batches == expected and len(expected) > 12
+    assert losses == pytest.approx(expected_losses, rel=1e-5)
 
 
 def test_ddp_ends_with_the_same_weights_or_on_three_ranks_with_the_same_samples(shards, tmp_path):

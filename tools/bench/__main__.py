@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CONTESTS = ["photos", "records", "tokens", "writing", "remote"]
-CASES = [*CONTESTS, "behaviour", "runtime", "views"]
+CASES = [*CONTESTS, "behaviour", "runtime", "views", "lanes"]
 _NEEDED_WITHOUT_PEERS = ["torch", "webdataset", "psutil", "orjson", "msgpack", "s3fs", "setuptools"]
 _NEEDED_FOR_VIEWS = ["duckdb", "pyarrow"]
 
@@ -26,7 +26,8 @@ def _parse():
         "--only",
         default="",
         metavar="PATTERN",
-        help="only the contenders whose name matches; of views, only such parts: bytes, local, remote, tables, opening",
+        help="only the contenders whose name matches; of views, only such parts: bytes, local, remote, tables, "
+        "opening; of lanes: rates, bytes, mixing, seeking",
     )
     parser.add_argument(
         "--keys",

@@ -32,6 +32,12 @@ def fresh(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+def bytes_read():
+    """By the kernel's count, so with indexes, read-ahead, and any code that is loaded meanwhile."""
+    process = psutil.Process()
+    return sum(each.io_counters().read_chars for each in [process, *process.children(recursive=True)])
+
+
 def _pass_seconds(loader):
     started = time.perf_counter()
     collections.deque(loader, 0)

@@ -3,6 +3,16 @@
 from tools.bench import contenders as c
 
 
+def marked(text, is_met):
+    return text if is_met else f"{text}, **missed**"
+
+
+def show_ratio(results, name, others, target):
+    rate = results[name]["rate"]
+    other = max(results[each]["rate"] for each in others)
+    return marked(f"{rate / other:.2f}x ({rate:,.0f} against {other:,.0f} a second)", rate >= target * other)
+
+
 def table(header, rows):
     return "\n".join("| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows]) + "\n"
 

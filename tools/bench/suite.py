@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.minio import ENVIRONMENT
-from tools.bench import behaviour, data, packages, report, runtime, slow_s3, turns, views
+from tools.bench import behaviour, data, lanes, packages, report, runtime, slow_s3, turns, views
 from tools.bench.contenders import CASES, OWN, chosen
 from tools.bench.interpreter import Interpreter
 
@@ -19,6 +19,8 @@ def _build(options, contests, workloads):
     needed = {CASES[case][0] for case in contests}
     if "views" in options.cases and views.needs_photos(options.only):
         needed.add("photos")
+    if "lanes" in options.cases:
+        needed |= lanes.workloads(options.only)
     for workload in workloads:
         if "behaviour" in options.cases or workload in needed:
             has_peers = not OWN.issuperset(contests.get(workload, ()))
@@ -87,3 +89,5 @@ def run(options):
             _run_alone("runtime", lambda interpreters: runtime.measure(root, interpreters, options.passes), versions)
         if "views" in options.cases:
             _run_alone("views", lambda interpreters: views.measure(options, interpreters, has_photos), versions)
+        if "lanes" in options.cases:
+            _run_alone("lanes", lambda interpreters: lanes.measure(options, interpreters, has_photos), versions)

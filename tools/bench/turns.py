@@ -43,9 +43,9 @@ def _cpu_seconds():
 
 
 def _contend(case, name, root, report):
-    from tools.bench import contenders, data, view_contenders, work
+    from tools.bench import contenders, data, lane_contenders, view_contenders, work
 
-    workload, entrants = (contenders.CASES | view_contenders.CASES)[case]
+    workload, entrants = (contenders.CASES | view_contenders.CASES | lane_contenders.CASES)[case]
     started, cpu = time.perf_counter(), _cpu_seconds()
     one_pass = entrants[name](workload, root / workload)
     while True:
@@ -134,7 +134,7 @@ class _Contender:
 
 def run_case(case, workload, entries, root, passes):
     """Each entry is a contender's name and a package. Gives the figures by package's name, and then by contender."""
-    from tools.bench import contenders, view_contenders
+    from tools.bench import contenders
 
     with contextlib.ExitStack() as stack:
         reports = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -145,7 +145,7 @@ def run_case(case, workload, entries, root, passes):
         for number in range(passes + 1):
             for entrant in entrants:
                 entrant.take_turn()
-                is_own = entrant.name in contenders.OWN or case in view_contenders.CASES
+                is_own = entrant.name in contenders.OWN or case not in contenders.CASES
                 if is_own:
                     entrant.check_package()
                 who = f"{entrant.name} ({entrant.package.name})" if is_own else entrant.name

@@ -10,10 +10,9 @@ import tempfile
 import timeit
 from pathlib import Path
 
-import psutil
-
 import shardflow as sf
 from tools.bench import behaviour, data, slow_s3, turns, view_contenders, view_tables
+from tools.bench.report import marked, show_ratio
 from tools.bench.view_contenders import ALL, CHOSEN, EVERY_PHOTO, FILTERS, JOIN, VIEW
 
 _PARTS = ("bytes", "local", "remote", "tables", "opening")
@@ -30,10 +29,6 @@ def needs_photos(pattern):
     return not _WITH_PHOTOS.isdisjoint(_chosen_parts(pattern))
 
 
-def _marked(text, is_met):
-    return text if is_met else f"{text}, **missed**"
-
-
 def _has_views():
     return hasattr(sf, "select")
 
@@ -46,20 +41,14 @@ def _derive(photos):
     sf.attach(photos / "shards", photos / "captions", photos / "captions.csv", overwrite=True)
 
 
-def _bytes_read():
-    """By the kernel's count, so with indexes, read-ahead, and any code that is loaded meanwhile."""
-    process = psutil.Process()
-    return sum(each.io_counters().read_chars for each in [process, *process.children(recursive=True)])
-
-
 def _share_read(contender, photos):
     """From opening the shards to closing the loader after one epoch, as a share of the TARs."""
-    before = _bytes_read()
+    before = behaviour.bytes_read()
     one_epoch = contender("photos", photos)
     with one_epoch.loader:
         for _ in one_epoch():
             pass
-    return (_bytes_read() - before) / sum(Path(path).stat().st_size for path in data.shard_paths(photos))
+    return (behaviour.bytes_read() - before) / sum(Path(path).stat().st_size for path in data.shard_paths(photos))
 
 
 def _opening_seconds(folder, view, samples):
@@ -83,16 +72,10 @@ def _fake_view(folder, chosen):
     return view
 
 
-def _show_ratio(results, name, others, target):
-    rate = results[name]["rate"]
-    other = max(results[each]["rate"] for each in others)
-    return _marked(f"{rate / other:.2f}x ({rate:,.0f} against {other:,.0f} a second)", rate >= target * other)
-
-
 def _show_job(runs):
     seconds = statistics.median(seconds for seconds, _ in runs)
     peak = max(peak for _, peak in runs)
-    return _marked(f"{seconds:,.1f} s, {peak / _GIB:.2f} GiB", seconds < 300 and peak < 2 * _GIB)
+    return marked(f"{seconds:,.1f} s, {peak / _GIB:.2f} GiB", seconds < 300 and peak < 2 * _GIB)
 
 
 def _show_growth(small_runs, large_runs):
@@ -103,7 +86,7 @@ def _show_growth(small_runs, large_runs):
 def _show_opening(view_runs, manifest_runs):
     view = statistics.median(view_runs)
     manifest = statistics.median(manifest_runs)
-    return _marked(f"{view / manifest:.2f}x ({view:.2f} against {manifest:.2f} s)", view < 0.5)
+    return marked(f"{view / manifest:.2f}x ({view:.2f} against {manifest:.2f} s)", view < 0.5)
 
 
 class _Parts:
@@ -140,18 +123,18 @@ class _Parts:
             ("photos, with fields= naming only a joined caption", view_contenders.only_captions, 0.05),
         ):
             shares = [each.call(behaviour.fresh, _share_read, contender, self._photos) for each in self._interpreters]
-            cells = [_marked(f"{share:.1%}", share < target) for share in shares]
+            cells = [marked(f"{share:.1%}", share < target) for share in shares]
             yield f"bytes read: {what}", cells, f"under {target:.0%}"
 
     def local(self):
         results = self._contest("local views")
         for name, what in {VIEW: "a random 5% of photos", JOIN: "photos with a joined caption"}.items():
-            yield f"rate: {what}, against all photos", [_show_ratio(each, name, [ALL], 0.9) for each in results], "0.9x"
+            yield f"rate: {what}, against all photos", [show_ratio(each, name, [ALL], 0.9) for each in results], "0.9x"
 
     def remote(self):
         with slow_s3.serving(self._root, BENCH_VIEW_URL=self._photos / "view"):
             results = self._contest("remote views")
-        cells = [_show_ratio(each, VIEW, FILTERS, 4) for each in results]
+        cells = [show_ratio(each, VIEW, FILTERS, 4) for each in results]
         yield "rate: a random 5% of remote photos, against filter", cells, "4x"
 
     def tables(self):
