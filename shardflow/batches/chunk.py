@@ -58,18 +58,17 @@ class Chunk:
 
     def pick(self, places: np.ndarray) -> "Chunk":
         """As `select`, but values and keys that have not been made yet stay so."""
-        chosen = places.tolist()
+        addresses: Any = self.addresses
+        chosen = places.tolist() if self.failures else []
         provenances: Any = columns.pick(self.provenances, places)
         keys: Any = self.known_keys and columns.pick(self.known_keys, places)
         return Chunk(
             columns.pick(self.items, places),
-            list(map(self.addresses.__getitem__, chosen)),
+            columns.pick(addresses, places),  # type: ignore[arg-type]
             self.seeds[places],
             provenances,
-            self.size * len(chosen) // len(self),
-            {new: self.failures[old] for new, old in enumerate(chosen) if old in self.failures}
-            if self.failures
-            else {},
+            self.size * len(places) // len(self),
+            {new: self.failures[old] for new, old in enumerate(chosen) if old in self.failures},
             keys,
         )
 
@@ -103,15 +102,18 @@ class Chunk:
         """With `stored`, they come straight from a source, and what it has left unmade stays so."""
         if len(chunks) == 1:
             return chunks[0]
-        provenances = [chunk.provenances for chunk in chunks]
-        keys = [chunk.keys() for chunk in chunks] if stored else []
+        addresses = _chained([chunk.addresses for chunk in chunks])
         starts = itertools.accumulate(map(len, chunks), initial=0)
         return Chunk(
             columns.concatenate([chunk.items for chunk in chunks], stored),
-            list(itertools.chain.from_iterable(chunk.addresses for chunk in chunks)),
+            addresses if stored else addresses.values(),
             np.concatenate([chunk.seeds for chunk in chunks]),
-            Deferred(lambda: list(itertools.chain.from_iterable(provenances)), sum(map(len, provenances))),
+            _chained([chunk.provenances for chunk in chunks]),
             sum(chunk.size for chunk in chunks),
             {start + i: failure for start, chunk in zip(starts, chunks) for i, failure in chunk.failures.items()},
-            Deferred(lambda: list(itertools.chain.from_iterable(keys)), sum(map(len, keys))) if keys else None,
+            _chained([chunk.keys() for chunk in chunks]) if stored else None,
         )
+
+
+def _chained(parts: list[Sequence[Any]]) -> Deferred:
+    return Deferred(lambda: list(itertools.chain.from_iterable(parts)), sum(map(len, parts)))

@@ -89,7 +89,7 @@ class _Dealing(LanesNode):
     def _begun(self) -> Sweeps:
         if self._sweeps is None:
             resources = self.resources
-            room = resources.settings.memory // 32
+            room = resources.settings.memory // 16
             self._sweeps = Sweeps(self.source.lanes, resources.lanes_held, self._open_at, resources.ledger, room)
             self._sweeps.open(self.deal.first_turns(self.rank, self.given))
             self.warn_of_owed_items()

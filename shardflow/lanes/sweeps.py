@@ -8,7 +8,7 @@ from shardflow.batches.chunk import Chunk
 from shardflow.graph.memory import Account, Allowance, Ledger
 from shardflow.graph.node import Node
 
-_FROM_EACH_LANE = 256
+_FROM_EACH_LANE = 512
 _FEWEST = 2048
 _GROWTH = 8
 

@@ -15,7 +15,7 @@ from shardflow.plan.order import GROUP, Order, Shuffling, Spans, Tape, Window, c
 from shardflow.plan.split import bounds
 
 ALL_GROUPS = 2 * GROUP  # the samples in the present groups of all streams, which bounds the indexes that a rank holds
-_WINDOWS_OF_ALL_LANES = 8
+_WINDOWS_OF_ALL_LANES = 4
 _FEWEST_BLOCKS = 4  # in a lane's window
 _SMALLEST_GROUP = 1024
 _JITTER_BITS = 20

@@ -56,6 +56,7 @@ class PieceQueue:
             self._read_later_pieces(following)
             piece.wait()
             if not piece.waiting:
+                self._planner.learn(piece)
                 return
             if smaller := self._planner.recut(piece):
                 self._pieces.popleft().close()
@@ -69,7 +70,7 @@ class PieceQueue:
         window = max(self._pieces[0].size, shuffling.window_bytes if shuffling.permute else 0)
         one_read = self._pieces[0].size // len(self._pieces[0].runs)
         # A read is there twice for a while, and malloc keeps some of that.
-        allowed = min(resources.read_bytes - 2 * one_read, window + resources.lead_bytes)
+        allowed = min(self._planner.read_bytes - 2 * one_read, window + resources.lead_bytes)
         owner = self if self._unplanned else following() or self
         pieces = [*self._pieces, *(owner._pieces if owner is not self else ())]
         held = sum(piece.held() for piece in pieces)

@@ -23,6 +23,7 @@ _REMOTE_STRETCH = 8 * MiB  # of a remote shard, from which one read gathers a vi
 _KEPT_ORDERS = 3  # this epoch's, the next one's, and one for items that are made again
 _RIFFLED_CELL = MiB // 2  # the disk cache's unit, where a block is read in parts
 _SHARDS_AT_A_GROUPS_EDGES = 4
+_LEAST_KEPT = 0.6  # so that the budget holds if the next shards keep all
 
 
 class Planner:
@@ -40,6 +41,18 @@ class Planner:
         self._seed = setting.program.options.seed
         self._orders: dict[tuple[int, int], Order] = {}
         self._lanes_held = setting.resources.lanes_held
+        self._kept_share = 1.0
+
+    @property
+    def read_bytes(self) -> int:
+        """The stored bytes that one queue may hold."""
+        return int(self._resources.read_bytes / self._kept_share)
+
+    def learn(self, piece: Piece) -> None:
+        """From one that is all read. TAR headers are not kept, and with many streams their room saves many reads."""
+        if self.shuffling.riffles:
+            share = max(piece.buffer.size / piece.size, self._kept_share * 7 / 8)
+            self._kept_share = min(1.0, max(_LEAST_KEPT, share))
 
     @cached
     def _fetcher(self) -> Fetcher:
@@ -69,8 +82,8 @@ class Planner:
 
     def _room(self, largest: int) -> int:
         """For one piece. While a sample is read it is there twice, and then later stages hold it."""
-        room = self._resources.read_bytes - 2 * largest
-        return room * 7 // 16 if self.shuffling.riffles else room  # many end together, so the next must be all there
+        room = self.read_bytes - 2 * largest
+        return room * 3 // 4 if self.shuffling.riffles else room  # many end together, so the next must be read in time
 
     def piece_at(self, epoch: int, window: Window, positions: np.ndarray) -> Piece:
         """For these positions of one window, in that order."""

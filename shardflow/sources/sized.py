@@ -1,5 +1,6 @@
 """The base of sources that know their size. It gives them the split over ranks, `len()`, `skip` and elastic resume."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -108,8 +109,13 @@ class _DryOpener:
         return _DryNode(setting, state)
 
 
+@functools.lru_cache(256)
+def _epoch_key(seed: int, epoch: int) -> int:
+    return hashing.key("sample", seed, epoch)
+
+
 def sample_seeds(seed: int, epoch: int, numbers: np.ndarray) -> np.ndarray:
-    return hashing.keys(hashing.key("sample", seed, epoch), numbers)
+    return hashing.keys(_epoch_key(seed, epoch), numbers)
 
 
 class _Numbering(SizedNode):

@@ -188,6 +188,11 @@ class WindowBuffer:
     def _size_of(self, start: int, stop: int) -> int:
         return self._ends.item(stop) - self._ends.item(start)
 
+    @property
+    def size(self) -> int:
+        """The bytes that it held when all blocks were in."""
+        return self._size_of(0, len(self))
+
     def fitting(self, allowance: Allowance) -> int:
         """How many of the next samples the allowance admits."""
         stop = min(self.taken + allowance.items, len(self))
