@@ -174,6 +174,8 @@ def _collated_after(operation: Stage | Step, collated: bool | None) -> bool | No
 def _tell_what_precedes(operation: Stage | Step, program: Program) -> Stage | Step:
     if isinstance(operation, Pack):
         return replace(operation, masks=program.options.uneven == "mask")
+    if isinstance(operation, Flatten):
+        return replace(operation, keeps_members=operation.name == "unbatch" and bool(program.collated))
     if isinstance(operation, KeyRange):
         if program.form > Form.UNGROUPED:
             raise ValueError(

@@ -1,8 +1,6 @@
 """The Loader: passes over a pipeline, run ahead of the training loop."""
 
-import contextlib
 import functools
-import itertools
 import logging
 import sys
 import weakref
@@ -134,6 +132,7 @@ class Loader:
 
     def _open_cursor(self, position: Position) -> None:
         self._locator: Locator | None = None
+        self._ended_loop: Position | None = None  # the last pass that was asked for a batch beyond its end
         self._cursor = Cursor(self._program, self._settings, position)
         weakref.finalize(self, self._cursor.close)
 
@@ -233,16 +232,14 @@ class Loader:
 
     def _run_on(self, batches: int) -> None:
         while batches:
-            with contextlib.closing(self._passing(Asked.OTHER)) as running:
-                batches -= sum(1 for _ in itertools.islice(running, batches))
-                self._cursor.move(self._cursor.position.paused())
-        self._cursor.meter.stop()
+            batches -= sum(1 for _ in self._passing(batches))
+            self._cursor.move(self._cursor.position.paused())  # or a pass of one batch might count as a peek
 
     def locate(self, step: int | None = None, epoch: int | None = None) -> list[Located]:
         """The `key`, `url` and `source` of each sample in one of this rank's batches. The loader does not move.
 
-        With no argument, that is the last batch handed out. With a `step` (from 0) of `epoch` (the present one), the
-        count must be fixed, and only indexes are read.
+        With no argument, that is the last batch handed out. With a `step` (from 0), the count must be fixed, and only
+        indexes are read. `epoch` is by default that of the loop that is running or was broken off, or else the next.
         """
         if step is None:
             if epoch is not None:
@@ -259,9 +256,13 @@ class Loader:
             )
         locator = self._locator_for(self._look_up_layout())
         position = self._cursor.position
-        if position.latest and position.latest.dropped and (self._steps or position.latest.is_peek):
+        latest = position.latest
+        if epoch is None:
+            epoch = latest.before.epoch if latest and latest.before is not self._ended_loop else self.epoch
+        epoch = check_int(epoch, "epoch", 0)
+        if latest and latest.dropped and (latest.is_peek or epoch > position.epoch):
             position = position.settled()
-        return locator.samples_at(position, self.epoch if epoch is None else check_int(epoch, "epoch", 0), step)
+        return locator.samples_at(position, epoch, step)
 
     def _locator_for(self, layout: Layout) -> Locator:
         if not self._locator or (self._locator.program, self._locator.layout) != (self._program, layout):
@@ -272,7 +273,7 @@ class Loader:
         """Nothing starts, and the epoch does not move, until the first batch is asked for."""
         return self._passing(None)
 
-    def _passing(self, asked: Asked | None) -> Generator[Any, None, None]:
+    def _passing(self, skipped: int | None) -> Generator[Any, None, None]:
         layout = self._look_up_layout()
         if isinstance(self._program.source, LanesSource):
             self._program.source.warn_of_accumulation(layout.world_size)
@@ -283,17 +284,20 @@ class Loader:
                 f"Call torch.distributed.init_process_group first, or {WAYS_OUT}"
             )
         self._cursor.move(self._cursor.position.iterated())
-        return self._run(layout, agreed, asked)
+        return self._run(layout, agreed, skipped)
 
-    def _run(self, layout: Layout, agreed: bool, asked: Asked | None) -> Generator[Any, None, None]:
+    def _run(self, layout: Layout, agreed: bool, skipped: int | None) -> Generator[Any, None, None]:
         cursor = self._cursor
-        asked = asked or asked_by(sys._getframe().f_back)
+        asked = Asked.OTHER if skipped else asked_by(sys._getframe().f_back)
         spent = cursor.position.settled().spent
         cursor.move(cursor.position.begun(asked))
         if spent:
             return
         policy = self._agreed_end(layout, asked) if agreed else EndPolicy(self._program, cursor, layout)
-        yield from run_pass(cursor, policy, self._steps, self._normalized if self._normalize else None)
+        finish = self._normalized if self._normalize and not skipped else None
+        this = cursor.running
+        yield from run_pass(cursor, policy, self._steps, finish, skipped)
+        self._ended_loop = this
 
     def _normalized(self, item: Any) -> Any:
         assert self._normalize

@@ -1,6 +1,7 @@
 """The Pipeline and its stage methods."""
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -19,6 +20,7 @@ from shardflow.passes.iterator import PipelineIterator
 from shardflow.passes.shared_epoch import SharedEpoch
 from shardflow.plan.split import Layout
 from shardflow.sources.mixes.base import MixSource, without_last_repeats
+from shardflow.sources.mixes.weights import check_items
 from shardflow.stages.batch import Batch
 from shardflow.stages.bucket import Bucket
 from shardflow.stages.collate import Collate, Unbatch
@@ -28,6 +30,8 @@ from shardflow.stages.functions import Expand, Filter, Map, MapDict
 from shardflow.stages.pack import Pack
 from shardflow.stages.repeat import Repeat
 from shardflow.stages.take import Take
+
+log = logging.getLogger("shardflow")
 
 _FROM_WEBDATASET = {
     "batched": "batch(n); partial=False is drop_last=True",
@@ -59,6 +63,14 @@ def known_length(program: Program, layout: Layout, epoch: int = 0) -> int:
             why += " (its shards have no index)"
         raise TypeError(f"{why}; sf.Loader(pipe, steps_per_epoch=N) gives it a length")
     return int(length)
+
+
+def _warn_of_lost_length(recipe: Recipe) -> None:
+    if recipe.source.exact and compile_recipe(recipe).counted[-1]:
+        log.warning(
+            "under a DataLoader with several workers an exact mix has no fixed count, and gives a few more batches "
+            "than len() says. A trainer that stops at len() loses those; use sf.Loader"
+        )
 
 
 def _function(value: Any, stage: str) -> Callable[..., Any]:
@@ -103,6 +115,8 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         worker = torch.utils.data.get_worker_info()
         # Workers that each took a run of a counted mix would go through its schedule all at once.
         program = compile_recipe(self._recipe, may_count=not worker or worker.num_workers == 1)
+        if worker and not worker.id and not (program.counted[-1] or program.endless[-1]):
+            _warn_of_lost_length(self._recipe)
         return PipelineIterator(program, self._layout(), self._epochs)
 
     @property
@@ -149,7 +163,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         for name, recipe in source.recipes.items():
             length = chain.length(compile_recipe(without_last_repeats(recipe)), Layout(0, 1))
             sizes[name] = length if isinstance(length, int) else None
-        return source.weights.epochs_after(check_int(items, "items", 0), sizes)
+        return source.weights.epochs_after(check_items(items, "items"), sizes)
 
     def set_epoch(self, epoch: int) -> None:
         """Set the next pass's epoch, when iterating directly or under torch's DataLoader. A Loader counts its own.

@@ -86,16 +86,15 @@ def _batch_at(loader: "Loader", rank: int, world_size: int, epoch: int | None, s
             "job, call loader.skip(step), next(iter(loader)) and loader.locate(); or with lanes, use --world-size 1 "
             "and the whole global batch"
         )
-    if epoch is not None:
+    if epoch is not None and loader._steps and epoch > loader.epoch:  # the job's epochs are cut from one stream
+        loader.skip((epoch - loader.epoch) * loader._steps - loader._cursor.position.step)
+    elif epoch is not None:
         loader.set_epoch(epoch)
     loader.skip(step)
     position = loader._cursor.position
     if program.counted[-1]:
         return _Batch(rank, position.epoch, position.step, loader.locate(position.step))
     loader.skip(1)
-    after = loader._cursor.position
-    if after.step and after.epoch != position.epoch:  # the epoch's end showed only now
-        return _Batch(rank, after.epoch, 0, loader.locate())
     return _Batch(rank, position.epoch, position.step, loader.locate())
 
 

@@ -107,6 +107,7 @@ def _mask(address: Address, padding: bool) -> torch.Tensor:
 
 
 def _as_tensor(valid: Any) -> torch.Tensor:
-    if type(valid) is list and type(valid[0]) is list and len(set(map(len, valid))) > 1:  # ragged batches of batches
+    lengths = {len(member) if type(member) is list else None for member in valid} if type(valid) is list else ()
+    if len(lengths) > 1:  # ragged batches of batches
         return torch.cat([_as_tensor(member).flatten() for member in valid])
     return torch.tensor(valid)

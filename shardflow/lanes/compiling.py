@@ -70,9 +70,9 @@ def _cut_at_last_batch(program: Program) -> tuple[Steps, Batching, Steps]:
     if not _keep_batches(later):
         if program.form is Form.BATCHES and sum(isinstance(step, Segment) and step.collates for step in later) == 1:
             log.warning(
-                "a stage after batch(%d) drops, replaces or reorders batches, so each lane makes whole batches. For "
-                "the same run at another world size, keep that batch size and change the accumulation steps; or move "
-                "that stage before batch",
+                "a stage after batch(%d) drops, replaces or reorders batches, or a take of them is repeated, so each "
+                "lane makes whole batches. For the same run at another world size, keep that batch size and change "
+                "the accumulation steps; or move that stage before batch",
                 batch.size,
             )
         return steps, Batching(), []

@@ -97,6 +97,7 @@ class _Dealing(LanesNode):
 
     def pull(self, allowance: Allowance) -> Chunk | None:
         if self.given >= self._stop:
+            self.note_end()
             return None
         if self.given >= self._own:
             chunk = self._padding(allowance.size)
@@ -107,9 +108,13 @@ class _Dealing(LanesNode):
                 sweeps.sweep(self.deal.items(self.rank, self.given, stop))
             chunk = sweeps.take(allowance)
         self.given += len(chunk)
-        if self.given == self._stop and self.ending and self.ending.forced:
-            self.warn_of_forced_end()
+        if self.given == self._stop:
+            self.note_end()
         return chunk
+
+    def note_end(self) -> None:
+        if self.ending and self.ending.forced:
+            self.warn_of_forced_end()
 
     def _padding(self, room: int) -> Chunk:
         lane = self.rank * self.source.lanes // self.deal.world_size
@@ -159,19 +164,22 @@ class LastBatch(Batch):
         assert isinstance(source, _Dealing)
         if not source.ending:
             return super().open(upstream, state, setting)
-        return _EndingBatches(self, upstream, state, setting, source.ending)
+        return _EndingBatches(self, upstream, state, setting, source)
 
 
 class _EndingBatches(Batching):
     """Cuts the last batches so that all ranks take equal steps."""
 
-    def __init__(self, step: Batch, upstream: Node, state: State | None, setting: Setting, ending: Ending) -> None:
+    def __init__(self, step: Batch, upstream: Node, state: State | None, setting: Setting, source: _Dealing) -> None:
         super().__init__(step, upstream, state, setting)
-        self._ending = ending
+        assert source.ending
+        self._source = source
+        self._ending = source.ending
         self._step = 0
 
     def pull(self, allowance: Allowance) -> Chunk | None:
         if not self.left():
+            self._source.note_end()
             return None
         self.size = self._ending.size_of(self._step)
         self._step += 1

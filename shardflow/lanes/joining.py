@@ -18,8 +18,9 @@ def joined_state(source: LanesSource, resharding: Resharding, uneven: str) -> St
     state["settings"] = saved[0]["settings"] if saved else source.settings
     if ends := [own["end"] for own in saved if "end" in own]:
         state["end"] = ends[0]
-    copies = _copies(source.lanes, resharding)
     place = Place.read(state, source.lanes, resharding.layout)
+    first_open = int(place.deal.owed.min(initial=place.deal.turn * source.lanes)) // source.lanes
+    copies = _copies(source.lanes, resharding, first_open)
     state["lanes"] = []
     for lane, turn in place.deal.first_turns(resharding.layout.rank, place.given).items():
         # Neighbours that share a lane each have a copy, just past the last item that they took from it.
@@ -47,7 +48,7 @@ def _joined_place(source: LanesSource, resharding: Resharding, uneven: str) -> S
     return first.state(given) if len(owed) else {"turn": turn, "history": []}
 
 
-def _copies(lanes: int, resharding: Resharding) -> dict[int, list[State]]:
+def _copies(lanes: int, resharding: Resharding, turn_at_end: int) -> dict[int, list[State]]:
     copies = defaultdict(list)
     world_size = resharding.remainders[0].layout.world_size
     by_rank = {remainder.layout.rank: remainder.own for remainder in resharding.remainders}
@@ -56,6 +57,9 @@ def _copies(lanes: int, resharding: Resharding) -> dict[int, list[State]]:
             copies[copy["lane"]].append(copy)
         if by_rank.get(rank) is None:
             length = None if rank in by_rank else 0  # it had not begun, or had finished
+            turn = 0 if rank in by_rank else turn_at_end
             for lane in own_lanes(lanes, Layout(rank, world_size)):
-                copies[lane].append({"lane": lane, "turn": 0, "length": length, "lap": None, "nodes": None, "held": []})
+                copies[lane].append(
+                    {"lane": lane, "turn": turn, "length": length, "lap": None, "nodes": None, "held": []}
+                )
     return copies

@@ -65,12 +65,13 @@ class LaneReader:
         """It has at least that many items."""
         return self.turn + len(self._ahead) if self.length is None else self.length
 
-    def look_ahead(self, turns: int) -> None:
-        """Until it is known whether the lane has that many items."""
+    def look_ahead(self, turns: int, is_wanted: Callable[[int, int], bool]) -> None:
+        """Until it is known whether the lane has that many items. `is_wanted` takes the lane and a turn."""
         while self.length is None and self.turn + len(self._ahead) < turns:
             self._mark = None
             if item := self._items.next():
-                self._ahead.append(item)
+                wanted = is_wanted(self._lane, self.turn + len(self._ahead))
+                self._ahead.append(item if wanted else item._replace(value=None, size=0))
             else:
                 self.length = self.turn + len(self._ahead)
 

@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 
 from shardflow.batches.chunk import Chunk
+from shardflow.errors import annotate
 from shardflow.execute.chain import Chain
 from shardflow.graph.memory import Allowance
 from shardflow.graph.node import Count, LaneEnds, Node
@@ -20,8 +21,9 @@ from shardflow.lanes.base import LanesNode, LanesSource
 from shardflow.lanes.joining import joined_state
 from shardflow.lanes.reader import LaneReader, Mark
 from shardflow.passes.end_policy import WARN_SHARE
-from shardflow.plan.dealing import Deal, Ending, own_lanes
+from shardflow.plan.dealing import MOST_OWED, Deal, Ending, own_lanes
 from shardflow.plan.split import Layout
+from shardflow.stages.drought import NothingPasses
 
 log = logging.getLogger("shardflow")
 
@@ -72,8 +74,9 @@ class _Dealing(LanesNode):
         self._readers: dict[int, LaneReader] = {}
         for lane, turn in self.deal.first_turns(self.rank, self.given).items():
             self._readers[lane] = LaneReader(lane, source.lanes, state and saved[lane], self.open_lane, self.resources)
-            if self._readers[lane].turn > turn:
-                raise ValueError("a lane is past its next item")
+            if not 0 <= turn - self._readers[lane].turn <= 2 * MOST_OWED:
+                raise ValueError("a lane is far from its next item")
+        self._may_own = functools.partial(self.deal.may_own, self.rank)
         self._own = [self._readers[lane] for lane in own_lanes(source.lanes, setting.seat.layout)]
         next_turn = self.deal.after(self.given)[0] if self.deal.ends_turn(self.given) else None
         self.require_same_settings(state, all(reader.turn == next_turn for reader in self._readers.values()))
@@ -102,20 +105,23 @@ class _Dealing(LanesNode):
         if not self._finite:
             return size
         if self.uneven == "keep":
-            dry = all(lane.length is not None and lane.turn >= lane.length for lane in self._own)
-            return 0 if dry and self.given >= len(self.deal.owed_to(self.rank)) else size
+            return 0 if self._all_gone() else size
         horizon = self.source.horizon(self.deal, self.given)
         for lane in self._own:
-            lane.look_ahead(horizon)
+            lane.look_ahead(horizon, self._may_own)
         if self._ending is None:
             turns, _ = self.lane_ends()
-            if turns >= horizon or (self._pads and self.deal.world_size > 1):
+            if turns >= horizon:
                 return size
-            if self.deal.world_size > 1:
-                return 0
+            if self.deal.world_size > 1:  # only a peek gets this batch, since the ranks agree on the end first
+                return size if self._pads or not self._all_gone() else 0
             self._end = turns
             self._ending = self.ending_at(turns * self.source.lanes)
         return self._size_in_ending(self._ending)
+
+    def _all_gone(self) -> bool:
+        dry = all(lane.length is not None and lane.turn >= lane.length for lane in self._own)
+        return dry and self.given >= len(self.deal.owed_to(self.rank))
 
     def _size_in_ending(self, ending: Ending) -> int:
         if self._step + 1 == ending.steps or not (self._step or ending.steps):
@@ -129,12 +135,27 @@ class _Dealing(LanesNode):
             self.warn_of_owed_items()
             for reader in self._readers.values():
                 reader.node.prepare()
+        try:
+            return self._next_batch()
+        except NothingPasses as error:
+            if self._front_program.shuffling.same_shards:
+                annotate(error, "in one lane, which same_shards keeps on its shards; choose the samples with a view")
+            raise
+
+    def _next_batch(self) -> Chunk | None:
+        left_out = False
         while size := self._next_size():
             turns, lanes = np.divmod(self.deal.items(self.rank, self.given, self.given + size), self.source.lanes)
             items = [self._readers[lane].take(turn, self._pads) for turn, lane in zip(turns.tolist(), lanes.tolist())]
             self.given += size
             if found := list(filter(None, items)):
+                if left_out and self.uneven == "keep":
+                    self.resources.warn_once(
+                        'with uneven="keep", a step whose lanes have all run dry is left out, so the rest of this '
+                        'epoch has other global batches at each world size; with "mask" they stay the same'
+                    )
                 return Chunk.of(found)
+            left_out = True
         return None
 
     def _report_waste(self, ending: Ending) -> None:

@@ -13,9 +13,16 @@ log = logging.getLogger("shardflow")
 
 
 def run_pass(
-    cursor: Cursor, policy: EndPolicy, steps_per_epoch: int | None, finish: Callable[[Any], Any] | None
+    cursor: Cursor,
+    policy: EndPolicy,
+    steps_per_epoch: int | None,
+    finish: Callable[[Any], Any] | None,
+    pause_after: int | None = None,
 ) -> Generator[Any, None, None]:
-    """The batches of the pass that the cursor has just begun. `finish` is applied to each."""
+    """The batches of the pass that the cursor has just begun. `finish` is applied to each.
+
+    If there are more than `pause_after`, the next pass goes on with those.
+    """
     position = cursor.position
     this = cursor.running
     most = steps_per_epoch - position.step if steps_per_epoch else math.inf
@@ -28,6 +35,10 @@ def run_pass(
                 raise RuntimeError("this pass is over: the loader has since been closed, moved, or iterated again")
             if handed >= most or not policy.more(handed):
                 _finish(cursor)
+                return
+            if handed == pause_after:
+                cursor.move(cursor.position.paused())
+                cursor.meter.stop()
                 return
             *item, last = cursor.take(finish)
             handed += 1

@@ -63,6 +63,10 @@ class Deal:
         periods, places = np.divmod(regular, self.in_period)
         return np.concatenate([owed[start:stop], self._pattern(rank)[places] + periods * self.period * self.lanes])
 
+    def may_own(self, rank: int, lane: int, turn: int) -> bool:
+        """False for an item that is surely another rank's."""
+        return turn < self.turn or (lane * self.period + turn * self.in_period % self.period) // self.in_period == rank
+
     def first_turns(self, rank: int, given: int) -> dict[int, int]:
         """For each lane that the rank will draw on after `given` items, the first turn in which it does."""
         ahead = self.items(rank, given, max(given, len(self.owed_to(rank))) + self.in_period)

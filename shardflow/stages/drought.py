@@ -16,6 +16,10 @@ _EPOCHS_FOR_EACH_READER = 20
 _BUFFER_TURNS = 20
 
 
+class NothingPasses(ShardflowError):
+    """An endless stream would never give an item."""
+
+
 def patience(setting: Setting) -> int:
     """The empty epochs after which a reader has seen all of the data.
 
@@ -60,7 +64,7 @@ class Drought:
         whole_epochs = min(map(len, self._epochs.values())) - 2  # the first and the last are only parts
         seen_all = len(self._epochs) == self._setting.sources or self._dropped >= _FRUITLESS_IN_A_MIX
         if seen_all and whole_epochs >= patience(self._setting):
-            raise ShardflowError(f"a whole pass over the data gave nothing: {self._name} dropped every item")
+            raise NothingPasses(f"a whole pass over the data gave nothing: {self._name} dropped every item")
         if whole_epochs >= 1 and not self._warned:
             self._warned = True
             warn_of_empty_epoch(f"{self._name} dropped every item")

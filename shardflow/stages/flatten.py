@@ -21,6 +21,7 @@ class Flatten(HoldingStep):
     """`name` is the stage as the user wrote it."""
 
     name: str
+    keeps_members: bool = False  # child n of a batch is its member n, since the user's code has had no hand in it
 
     def signature(self) -> str:
         return self.name
@@ -49,7 +50,7 @@ class _Flattening(PiecewiseNode):
     def __init__(self, step: Flatten, upstream: Node, state: State | None, setting: Setting) -> None:
         super().__init__(step, upstream, state, setting)
         self._drought = Drought(step.name, setting)
-        self._unbatches = step.name == "unbatch"
+        self._keeps_members = step.keeps_members
         self._pull_bytes = setting.pull_bytes
         self._unfinished: tuple[int, int] | None = None  # that parent's key and next child
 
@@ -105,11 +106,18 @@ class _Flattening(PiecewiseNode):
         return is_kind(address, CHILD, 3) and is_count(address[2]) and self.upstream.knows(address[1])
 
     def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
-        parents = [unwrapped(parent) for _, parent, _ in addresses]
-        numbers = [number for _, _, number in addresses]
-        if self._unbatches:
-            parents = list(map(member_alone, parents, numbers))
-        return self.upstream.locate(parents)
+        """A child may come from any sample of its parent. Where those are several, only its first child lists them."""
+        parents = [
+            member_alone(parent, number) if self._keeps_members else unwrapped(parent)
+            for _, parent, number in addresses
+        ]
+        found = self.upstream.locate(parents)
+        listed = set()
+        for place, name in enumerate(map(repr, parents)):
+            if name in listed and len(found[place]) > 1:
+                found[place] = []
+            listed.add(name)
+        return found
 
     def stand_in(self, address: Address, attempt: int) -> Address:
         return [CHILD, self.upstream.stand_in(address[1], attempt), 0]

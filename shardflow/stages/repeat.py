@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 from shardflow.batches.chunk import Chunk
-from shardflow.errors import ShardflowError
 from shardflow.graph.memory import Allowance
 from shardflow.graph.node import Count, Node
 from shardflow.graph.resharding import Remainder, Resharding
@@ -104,7 +103,7 @@ class _Repeating(Node):
         """A tiny source leaves a rank empty-handed in many rounds, and that is no fault."""
         patience = drought.patience(self._setting)
         if rounds >= patience + drought.FRUITLESS or (rounds >= patience and samples >= drought.FRUITLESS):
-            raise ShardflowError("a whole pass over the data gave nothing, so repeating it never would")
+            raise drought.NothingPasses("a whole pass over the data gave nothing, so repeating it never would")
         if samples >= drought.FRUITLESS and not self._warned:
             self._warned = True
             drought.warn_of_empty_epoch("its stages dropped every item")

@@ -54,5 +54,10 @@ def test_it_runs_up_to_the_step_and_draws_a_sheet(locate):
     assert Image.open(locate.root / "step.png").width > 400
 
 
+def test_an_epoch_of_an_endless_stream_goes_on_from_the_one_before(locate):
+    by_epoch = locate("job:blend", "--epoch", 1, "--step", 1).stdout
+    assert by_epoch == locate("job:blend", "--step", 4).stdout and "epoch 1, step 1" in by_epoch
+
+
 def test_ranks_that_must_agree_are_refused(locate):
     assert "only the ranks together" in locate("job:filtered", "--step", 1, "--world-size", 2, ok=False).stderr

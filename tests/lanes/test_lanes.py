@@ -12,6 +12,7 @@ from shardflow.errors import StateError
 from tests.support.chains import CHAINS, documents, fragile, tokens
 from tests.support.data import damage, flat, ids, numbered, numbered_tars, plain
 from tests.support.lanes import global_batches, run_elastic, run_job
+from tests.support.ranks import run_ranks
 from tests.support.resuming import check_every_step
 
 COUNT = 203
@@ -136,6 +137,44 @@ def test_more_ranks_than_the_last_batch_has_items_still_take_equal_steps_and_say
     if uneven == "mask":
         assert [item for item in found[25] if item[1]] == [item for item in expected[25] if item[1]]
     assert run_elastic(make, 8, [(8, 1, None)], lanes=lanes, drop_last=True) == expected[:25]
+
+
+def test_a_cut_end_is_said_also_where_the_job_resumes_just_before_it(caplog):
+    def make(**layout):
+        return sf.from_dataset(range(40), uneven="drop", **layout)
+
+    assert len(run_elastic(make, 12, [(2, 1, 3), (6, 1, None)], lanes=4)) == 3
+    assert "more of them are left out" in caplog.text
+
+
+def test_a_step_that_is_left_out_is_said(caplog):
+    pipe = sf.from_dataset(range(8), uneven="keep").filter(lambda number: number > 2)
+    assert list(sf.Loader(pipe, lanes=2, workers=0)) == [3, 4, 5, 6, 7] and "is left out" in caplog.text
+
+
+def test_one_rank_may_peek_at_an_epochs_only_batch():
+    def run(rank):
+        pipe = sf.from_dataset(range(8), uneven="drop").filter(lambda number: number >= 0).batch(4)
+        loader = sf.Loader(pipe, lanes=4, workers=0)
+        return rank or len(next(iter(loader))), len(list(loader))
+
+    assert run_ranks(run, 2) == [(4, 1), (1, 1)]
+
+
+def test_a_rank_does_not_hold_its_neighbours_items():
+    def run(rank):
+        pipe = sf.from_dataset(range(999), rank=0, world_size=32).filter(bool).map(lambda _: bytes(1 << 20)).batch(2)
+        with sf.Loader(pipe, lanes=1, workers=0, memory="8MiB") as loader:
+            next(iter(loader))
+            return loader.stats()["peak_memory_bytes"]
+
+    assert run_ranks(run, 1)[0] < 16 << 20
+
+
+def test_a_lane_that_stays_empty_is_named(folder):
+    pipe = source(folder).filter(lambda sample: sample["cls"] < 17).batch(4)
+    with pytest.raises(sf.ShardflowError, match="same_shards keeps"):
+        list(sf.Loader(pipe, lanes=4, same_shards=True, steps_per_epoch=2, workers=0))
 
 
 @pytest.mark.parametrize("name", CHAINS)

@@ -35,7 +35,8 @@ def test_any_step_is_known_without_reading_or_moving(folder, make, lanes):
     for epoch in range(2):
         for step, batch in enumerate(loader):
             assert [sample[:2] for sample in told[epoch][step]] == list(zip(batch["__key__"], batch["__url__"]))
-            assert loader.locate() == loader.locate(step, epoch) == told[epoch][step]
+            assert loader.locate() == loader.locate(step) == told[epoch][step]
+        assert loader.locate(0) == loader.locate(0, epoch + 1)
     assert {sample.source for batch in told[0] for sample in batch} in ({None}, {"inner/a", "inner/b", "c"})
 
 
@@ -65,9 +66,14 @@ def test_the_last_batch_is_known_after_any_stage(tmp_path, kind):
     check(source.filter(lambda s: s["cls"] % 3).to_tuple("cls").batch(4), flat)
     check(source.flat_map(documents).shuffle(5).batch(4), lambda batch: [cls // 10 for cls in flat(batch["cls"])])
     check(source.map(tokens).pack(7).batch(2), in_rows)
-    check(source.to_tuple("cls").batch(5).map(lambda batch: batch).unbatch().batch(3), flat)
+    check(source.batch(5).to_tuple("cls").unbatch().batch(3), flat)
     check(source.to_tuple("cls").bucket(key=lambda s: s[0] % 3, size=4), flat)
     check(sf.mix({"a": source, "b": source}).to_tuple("cls").batch(4).take(9), flat)
+
+
+def test_a_batch_that_the_user_has_reordered_is_listed_whole(folder):
+    loader = sf.Loader(sf.shards(folder).batch(4, collate=list).map(lambda b: b[::-2]).unbatch().batch(2), workers=0)
+    assert next(iter(loader))["__key__"] == ["000003", "000001"] and numbers(loader.locate()) == [0, 1, 2, 3]
 
 
 def test_a_datasets_keys_are_found_without_disturbing_random_draws():
@@ -109,7 +115,8 @@ def test_steps_per_epoch_counts_on_after_a_break(folder):
     for step, _ in enumerate(loader):
         if step == 1:
             break
-    told = numbers(loader.locate(3))
+    assert loader.locate(1) == loader.locate() and numbers(loader.locate(2, 0)) == first[2]
+    told = numbers(loader.locate(3, 2))
     assert flat(list(loader)[3]) == told
     with pytest.raises(ValueError, match="before a `break`"):
         loader.locate(0, 1)
@@ -140,6 +147,12 @@ def test_skip_runs_on_where_the_count_depends_on_the_data(folder, name, options)
     unbroken = batches_after([])
     for skips in ([1], [2, 0, 1], [21]):
         assert batches_after(skips) == unbroken[sum(skips) :]
+
+
+def test_a_skip_to_an_epochs_end_leaves_no_empty_pass(folder):
+    loader = sf.Loader(ids(folder).filter(lambda s: s[0] < 12).batch(4), workers=0)
+    loader.skip(3)
+    assert loader.epoch == 1 and len(list(loader)) == 3
 
 
 def test_ranks_that_agree_on_the_end_skip_together(folder):

@@ -174,6 +174,7 @@ def test_epochs_can_be_asked_beforehand():
     assert blend()().epochs_after(1000) == pytest.approx({"a": 4, "b": 300 / 61, "c": 100 / 7})
     capped = blend(max_epochs={"c": 2}, then=lambda pipe: pipe.batch(3))()
     assert capped.epochs_after(1014) == pytest.approx({"a": 2000 / 3 / 150, "b": 1000 / 3 / 61, "c": 2})
+    assert blend(max_epochs=1.5)().epochs_after(1e9)["b"] == 91 / 61
     assert blend(inner=uncounted)().epochs_after(10) == dict.fromkeys(SIZES)
     with pytest.raises(TypeError, match=r"starts with sf\.mix"):
         sf.from_dataset([1]).epochs_after(1)
@@ -188,6 +189,18 @@ def test_sources_whose_count_depends_on_the_data_retire_when_they_run_out(tmp_pa
     numbered_tars(tmp_path, [5, 9, 3])
     found = Counter(flat(run_elastic(make, 4, [(2, 1, 3), (2, 1, None)])))
     assert found == dict.fromkeys(range(17), 1) | dict.fromkeys(range(101, 140, 2), 2)
+
+
+def test_a_cap_that_cannot_change_is_named():
+    _, states = run_job(blend(then=uncounted, max_epochs=2), 1, 200, 1)
+    with pytest.raises(StateError, match=r"max_epochs=2\.0 for the source"):
+        run_job(blend(then=uncounted, max_epochs=1), 1, 1, 1, states)
+
+
+def test_batched_and_single_items_share_a_mask():
+    single = sf.from_dataset(range(4), uneven="mask")
+    pipe = sf.mix({"a": single.batch(2), "b": single}, exact=True).batch(2, collate=list)
+    assert next(iter(pipe))[1].tolist() == [True] * 3
 
 
 def test_a_dataloaders_workers_share_the_blend():

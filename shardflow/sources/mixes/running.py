@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardflow.batches.chunk import Chunk
+from shardflow.errors import StateError
 from shardflow.execute.chain import Chain
 from shardflow.graph.addresses import MIXED
 from shardflow.graph.memory import CHUNK, Allowance
@@ -36,6 +37,12 @@ class RunningMix(MixSource):
         return CountedMix(self.recipes, self.weights, lanes) if self.exact else None
 
     def saved_children(self, state: State, epoch: int) -> dict[str, SavedChild]:
+        for name, each in state["sources"].items():
+            if name in self.recipes and each.get("max_epochs") != self.max_epochs(name):
+                raise StateError(
+                    f'the state has max_epochs={each.get("max_epochs")} for the source "{name}", and this mix has '
+                    f"{self.max_epochs(name)}. Where the count depends on the data, that cannot change at a restart"
+                )
         return {name: SavedChild(each["signature"], epoch, each["nodes"]) for name, each in state["sources"].items()}
 
     def start(self) -> Opener:
@@ -189,7 +196,7 @@ class _Mixing(MixNode):
 
 
 def _state(program: Program, sharers: dict[str, int], own: State, marks: Callable[[], dict[str, _Mark]]) -> State:
-    sources = {
+    sources: dict[str, State] = {
         name: {
             "sharers": sharers[name],
             "nodes": mark.snapshot.states(),
@@ -199,4 +206,7 @@ def _state(program: Program, sharers: dict[str, int], own: State, marks: Callabl
         }
         for name, mark in marks().items()
     }
+    for name, source in sources.items():
+        if max_epochs := program.source.max_epochs(name):
+            source["max_epochs"] = max_epochs
     return own | {"sources": sources}

@@ -23,9 +23,7 @@ class Weights:
     def checked(sources: Collection[str], weights: Any, exact: Any, schedule: Any, max_epochs: Any) -> "Weights":
         if not isinstance(schedule, Mapping | None):
             raise TypeError(f"schedule is a dict from a number of items to the weights from then on, not {schedule!r}")
-        changes = {
-            check_int(items, "a schedule's number of items", 0): each for items, each in (schedule or {}).items()
-        }
+        changes = {check_items(items, "a schedule's number of items"): each for items, each in (schedule or {}).items()}
         if weights is not None and 0 in changes:
             raise ValueError("give the first weights either as weights, or in the schedule at 0")
         changes.setdefault(0, dict.fromkeys(sources, 1.0) if weights is None else weights)
@@ -48,9 +46,15 @@ class Weights:
             size = sizes[name]
             if name in self.max_epochs and size is None:
                 raise TypeError(f'the length of the source "{name}" depends on the data, and so does when it retires')
-            caps.append(round(self.max_epochs[name] * (size or 0)) if name in self.max_epochs else None)
+            whole, share = divmod(self.max_epochs.get(name, 0), 1)
+            caps.append(int(whole) * (size or 0) + round(share * (size or 0)) if name in self.max_epochs else None)
         counts = dict(zip(self.names, Shares(self.phases, caps).after(items)))
         return {name: None if size is None else counts[name] / UNIT / max(1, size) for name, size in sizes.items()}
+
+
+def check_items(items: Any, name: str) -> int:
+    """Large counts are often written as 1e9."""
+    return check_int(int(items) if isinstance(items, float) and items.is_integer() else items, name, 0)
 
 
 def _checked_weights(sources: Collection[str], weights: Any, start: int) -> list[float]:
