@@ -28,7 +28,7 @@ from shardflow.passes.agreement import Agreement, gather
 from shardflow.passes.caller import Asked, asked_by
 from shardflow.passes.cursor import Cursor
 from shardflow.passes.end_policy import WAYS_OUT, AgreedEnd, EndPolicy, needs_agreement
-from shardflow.passes.locating import Locator
+from shardflow.passes.locating import Locator, Starts
 from shardflow.passes.position import Position
 from shardflow.passes.restoring import in_step, restore
 from shardflow.passes.running import run_pass
@@ -123,6 +123,7 @@ class Loader:
         # The last load, and the `set_epoch` calls since. They are made again if the layout changes before any batch.
         self._saved: list[saving.Saved] = []
         self._epochs_set: list[int] = []
+        self._starts = Starts()
         self._open_cursor(Position(self._program.endless[-1]))
 
     def _compile(self) -> Program:
@@ -219,6 +220,7 @@ class Loader:
             return
         layout = self._look_up_layout()
         position = self._cursor.position.settled()
+        self._starts.note(position)
         if self._steps:
             left: int | float = max(0, self._steps - position.step)
         else:
@@ -262,7 +264,7 @@ class Loader:
         epoch = check_int(epoch, "epoch", 0)
         if latest and latest.dropped and (latest.is_peek or epoch > position.epoch):
             position = position.settled()
-        return locator.samples_at(position, epoch, step)
+        return locator.samples_at(position, self._starts, epoch, step)
 
     def _locator_for(self, layout: Layout) -> Locator:
         if not self._locator or (self._locator.program, self._locator.layout) != (self._program, layout):
@@ -289,6 +291,8 @@ class Loader:
     def _run(self, layout: Layout, agreed: bool, skipped: int | None) -> Generator[Any, None, None]:
         cursor = self._cursor
         asked = Asked.OTHER if skipped else asked_by(sys._getframe().f_back)
+        if self._program.counted[-1]:
+            self._starts.note(cursor.position.settled())
         spent = cursor.position.settled().spent
         cursor.move(cursor.position.begun(asked))
         if spent:
@@ -355,6 +359,7 @@ class Loader:
         self._cursor.move(position)
         self._saved = saved
         self._epochs_set = []
+        self._starts = Starts()
         self._layout = layout
 
     def stats(self) -> Stats:

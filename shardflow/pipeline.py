@@ -154,7 +154,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     def epochs_after(self, items: int) -> dict[str, float | None]:
         """For a mix: how many epochs of each source its first `items` take, counted over all ranks. Nothing is read.
 
-        None for a source whose length depends on the data.
+        None for a source whose length depends on the data. One with its own `take` is measured as on one rank.
         """
         source = self._recipe.source
         if not isinstance(source, MixSource):

@@ -106,7 +106,7 @@ class HoldingNode(Node):
         if not self._makes_items and self.incoming.given != self._emitted + len(self.held) + self.dropped:
             raise RuntimeError(
                 f"{type(self).__name__} has taken items that it has not emitted, held or counted in `dropped`; "
-                "a node that makes new items of them needs its own `derive`, `knows` and `stand_in`"
+                "a node that makes new items of them needs its own `derive`, `knows`, `stand_in` and `locate`"
             )
 
     def save(self) -> LazyState:

@@ -99,13 +99,12 @@ def test_steps_before_a_change_of_world_size_are_refused_unless_lanes_keep_them(
     first.skip(3)
     resumed = make(1, 3)
     resumed.load_state_dict(first.state_dict())
-    assert numbers(resumed.locate(4)) == flat(list(resumed)[1])
-    resumed.load_state_dict(first.state_dict())
+    assert numbers(resumed.locate(4)) == flat(list(resumed)[1]) == numbers(resumed.locate(4, 0))
     if lanes:
-        assert resumed.locate(1) == make(1, 3).locate(1)
+        assert resumed.locate(1, 0) == make(1, 3).locate(1)
     else:
         with pytest.raises(ValueError, match="before a restart with another world size"):
-            resumed.locate(1)
+            resumed.locate(1, 0)
 
 
 def test_steps_per_epoch_counts_on_after_a_break(folder):
@@ -118,8 +117,19 @@ def test_steps_per_epoch_counts_on_after_a_break(folder):
     assert loader.locate(1) == loader.locate() and numbers(loader.locate(2, 0)) == first[2]
     told = numbers(loader.locate(3, 2))
     assert flat(list(loader)[3]) == told
+    assert numbers(loader.locate(2, 0)) == first[2]
+    resumed = sf.Loader(ids(folder).batch(4), steps_per_epoch=5)
+    resumed.load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match="before a `break`"):
-        loader.locate(0, 1)
+        resumed.locate(0, 1)
+
+
+def test_an_endless_streams_earlier_epochs_are_where_the_loops_left_them(folder):
+    loader = sf.Loader(ids(folder).repeat().batch(4), workers=0)
+    epochs = [list(map(flat, itertools.islice(loader, 3))) for _ in range(3)]
+    assert [[numbers(loader.locate(step, epoch)) for step in range(3)] for epoch in range(3)] == epochs
+    with pytest.raises(ValueError, match="has not been in epoch 7"):
+        loader.locate(0, 7)
 
 
 def test_what_cannot_be_located_is_named(folder):

@@ -197,6 +197,11 @@ def test_a_cap_that_cannot_change_is_named():
         run_job(blend(then=uncounted, max_epochs=1), 1, 1, 1, states)
 
 
+def test_a_source_that_drop_leaves_empty_is_named():
+    with pytest.raises(sf.ShardflowError, match='the source "c" is empty'):
+        run_job(blend(inner=lambda pipe: pipe.take(9), uneven="drop", max_epochs=1), 8, 1)
+
+
 def test_batched_and_single_items_share_a_mask():
     single = sf.from_dataset(range(4), uneven="mask")
     pipe = sf.mix({"a": single.batch(2), "b": single}, exact=True).batch(2, collate=list)

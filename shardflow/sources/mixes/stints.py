@@ -125,7 +125,7 @@ class Stints:
 
     def _refuse_empty_sources(self, standings: dict[str, Standing], world_size: int) -> None:
         for number, name in enumerate(self._weights.names):
-            drawn = name not in self._weights.max_epochs and any(weights[number] for _, weights in self._weights.phases)
+            drawn = any(weights[number] for _, weights in self._weights.phases)
             if drawn and not self.epochs[name].length(standings[name].unread.epoch, world_size):
                 raise ShardflowError(
                     f'the source "{name}" is empty: it has too few samples for {world_size} ranks or lanes, '

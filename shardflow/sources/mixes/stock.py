@@ -4,6 +4,7 @@ Items are named as samples are, by epoch, world size and position, where the pos
 laid end to end. Saved states pin all this.
 """
 
+import bisect
 import functools
 import itertools
 import math
@@ -72,6 +73,9 @@ class Stock:
         self._world_size = world_size
         self._begun = split.length(unread.begun)
         self._totals = totals
+        # Epoch by epoch, so that a cap within a later one leaves nothing of an earlier one.
+        self._parts = [list(parts) for _, parts in itertools.groupby(unread.begun, lambda part: spot_of(part[0]).epoch)]
+        self._firsts = [0, *itertools.accumulate(map(split.length, self._parts))]
 
     def _epoch_of(self, number: int) -> tuple[int, int]:
         """For an item beyond the begun ones: its epoch, and the number of that epoch's first."""
@@ -86,8 +90,11 @@ class Stock:
     def _own(self, rank: int, start: int, stop: int | float) -> Iterator[tuple[int, int]]:
         while start < stop:
             number = start * self._world_size + rank
-            ranges = self._unread.begun
-            if number >= self._begun:
+            if number < self._begun:
+                place = bisect.bisect_right(self._firsts, number) - 1
+                ranges = self._parts[place]
+                number -= self._firsts[place]
+            else:
                 epoch, first = self._epoch_of(number)
                 address = first_address(epoch, self._world_size)
                 ranges = [(address, address + self.epochs.length(epoch, self._world_size))]
@@ -147,7 +154,10 @@ class Stock:
         """Once each rank has given that many."""
         epoch, end = self._end(given)
         own = given if self._totals is None else np.minimum(given, self._own_counts(int(self._totals.sum())))
-        left = split.remaining(self._unread.begun, [(self._world_size, own.tolist())])
+        left: Ranges = []
+        for first, ranges in zip(self._firsts, self._parts):
+            taken = np.maximum(0, own - self._own_counts(first))
+            left += split.remaining(ranges, [(self._world_size, np.roll(taken, -first).tolist())])
         starts = np.maximum(own, self._own_counts(self._begun)).tolist()
         for rank, stop in enumerate(self._own_counts(end).tolist()):
             left += self._own(rank, starts[rank], stop)
