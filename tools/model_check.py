@@ -1,12 +1,14 @@
 """The long form of the model check in tests/model: random pipelines and training scripts, against a plain oracle.
 
 python -m tools.model_check --count 20000 --jobs 2
+python -m tools.model_check --only-lanes     # only lanes and exact mixes, which otherwise get a quarter
 python -m tools.model_check --seed 1234      # one scenario, printed in full
 """
 
 import argparse
 import sys
 
+from tests.model.families import seeds
 from tests.model.runner import headline, run_seeds, summary
 
 
@@ -16,12 +18,13 @@ def main():
     parser.add_argument("--count", type=int, default=20_000, help="how many scenarios to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at once")
+    parser.add_argument("--only-lanes", action="store_true", help="run only the scenarios of lanes and exact mixes")
     arguments = parser.parse_args()
     if min(arguments.count, arguments.jobs) < 1:
         parser.error("--count and --jobs must be at least 1")
     results = []
     for result in run_seeds(
-        arguments.seed or range(arguments.first, arguments.first + arguments.count), arguments.jobs
+        arguments.seed or seeds(arguments.first, arguments.count, arguments.only_lanes), arguments.jobs
     ):
         results.append(result)
         if arguments.seed:

@@ -29,7 +29,7 @@ def leaves_in(ranks):
     return [leaf for batches in ranks for batch in batches for leaf in batch.leaves]
 
 
-def _plain(job):
+def plain(job):
     return replace(job, options={"workers": 0}, counts_epochs=False)
 
 
@@ -139,7 +139,7 @@ class LoaderCheck:
         scenario = self._scenario
         loaders = []
         for rank, state in enumerate(states):
-            loader = open_loader(scenario, _plain(job), rank, self._root, self._loader_class)
+            loader = open_loader(scenario, plain(job), rank, self._root, self._loader_class)
             loaders.append(self._exit.enter_context(loader))
             try:
                 if state is not None:
@@ -171,7 +171,7 @@ class LoaderCheck:
 
     def _run_epochs(self, job, states, first, in_step, count):
         steps = [Step("loop", first + number, may_be_over=not number) for number in range(count)]
-        outcomes = self._run_ranks(_plain(job), states, [steps] * job.world_size, gathers=False)
+        outcomes = self._run_ranks(plain(job), states, [steps] * job.world_size, gathers=False)
         for number in range(count):
             passes = [outcome.batches[number] for outcome in outcomes]
             resumed = not number and bool(self._handed_out)
@@ -206,7 +206,7 @@ class LoaderCheck:
         if self._stream.cuts_endless:
             return  # the count may be fixed after all, and then the source evens out the ranks
         alone = replace(self._scenario, uneven="keep")
-        outcomes = [run_rank(alone, _plain(job), rank, self._root, None, [step]) for rank in range(job.world_size)]
+        outcomes = [run_rank(alone, plain(job), rank, self._root, None, [step]) for rank in range(job.world_size)]
         self._judge_errors(outcomes)
         # With "mask", stand-ins may take up room in a packed row or not.
         lengths = [len(outcome.batches[0]) for outcome in outcomes]

@@ -9,9 +9,9 @@ _BATCH = 0.15
 _LOADER = 2
 
 
-def _sources(chain):
+def sources(chain):
     if isinstance(chain.source, Mix):
-        return [source for inner in chain.source.chains for source in _sources(inner)]
+        return [source for inner in chain.source.chains for source in sources(inner)]
     return [chain.source]
 
 
@@ -24,8 +24,8 @@ def _round(source, world_size):
 
 def milliseconds(scenario, stream):
     stages = len(scenario.chain.lines())
-    sources = _sources(scenario.chain)
-    samples = sum(source.size for source in sources)
+    inputs = sources(scenario.chain)
+    samples = sum(source.size for source in inputs)
     total = 0
     for job in scenario.jobs:
         # Repeats count for less than they take, because so many faults need them.
@@ -40,7 +40,7 @@ def milliseconds(scenario, stream):
             if "Mix" in stream.history and {"Shuffle", "Pack", "Unbatch", "FlatMap"} & set(stream.history):
                 ahead += CHUNK * stream.width
             rounds += 2 * ahead * job.world_size / stream.size
-        opening = sum(_round(source, job.world_size) for source in sources) * job.world_size
+        opening = sum(_round(source, job.world_size) for source in inputs) * job.world_size
         total += rounds * (opening + max(samples, stream.size) * stages * _LEAF + stream.size / stream.width * _BATCH)
         total += _LOADER * job.world_size
     return total

@@ -1,6 +1,8 @@
 """Running steps on the Loader of each rank: one rank after the other in this process, or on real ranks."""
 
+import contextlib
 import json
+import logging
 import traceback
 from dataclasses import dataclass, field
 
@@ -23,8 +25,27 @@ def length_of(loader):
 
 
 def open_loader(scenario, job, rank, root, loader_class=sf.Loader):
-    options = job.options | {"steps_per_epoch": scenario.steps_per_epoch, "rank_timeout": RANK_TIMEOUT}
+    options = job.options | scenario.loader_options(job) | {"rank_timeout": RANK_TIMEOUT}
     return loader_class(scenario.pipeline(root, job, rank), **options)
+
+
+@contextlib.contextmanager
+def warnings_to(messages):
+    """Meanwhile the library's warnings go into this list, and nowhere else."""
+    logger = logging.getLogger("shardflow")
+    level = logger.level
+
+    def note(record):
+        messages.append(record.getMessage())
+        return False
+
+    logger.setLevel(logging.WARNING)
+    logger.addFilter(note)
+    try:
+        yield
+    finally:
+        logger.removeFilter(note)
+        logger.setLevel(level)
 
 
 @dataclass
@@ -33,6 +54,7 @@ class Outcome:
 
     batches: list = field(default_factory=list)  # a list for each step that was done
     padded: list = field(default_factory=list)  # for each step, how many batches stats() counted as padding
+    warnings: list = field(default_factory=list)
     length: int | None = None
     state: dict | list | None = None
     error: str | None = None
@@ -112,7 +134,7 @@ def run_rank(scenario, job, rank, root, state, steps, real_ranks=False, loader_c
     outcome = Outcome()
     loading = False
     try:
-        with open_loader(scenario, job, rank, root, loader_class) as loader:
+        with warnings_to(outcome.warnings), open_loader(scenario, job, rank, root, loader_class) as loader:
             if state is not None:
                 loading = True
                 loader.load_state_dict(state)

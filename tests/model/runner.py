@@ -17,11 +17,11 @@ from typing import NamedTuple
 
 import torch
 
-from tests.model.check import LoaderCheck, Refusal
+from tests.model.check import Refusal
+from tests.model.families import family_of
 from tests.model.oracle import Mismatch
 from tests.model.ranks import RankPool
-from tests.model.scenarios import MOST_REAL_RANKS, draw
-from tests.model.torch_check import TorchCheck
+from tests.model.scenarios import MOST_REAL_RANKS
 
 HANG_SECONDS = 60
 
@@ -38,13 +38,14 @@ class Result(NamedTuple):
 
     def __str__(self):
         verdict = f"FAILED {self.failure}" if self.failure else f"passed, refusing {self.refusal or 'nothing'}"
-        return "\n".join([str(draw(self.seed)), *self.log, verdict])
+        return "\n".join([str(family_of(self.seed).draw(self.seed)), *self.log, verdict])
 
 
 def judge(seed, root, pool):
     started = time.monotonic()
-    scenario = draw(seed)
-    check = LoaderCheck(scenario, root, pool) if scenario.torch_workers is None else TorchCheck(scenario, root)
+    family = family_of(seed)
+    scenario = family.draw(seed)
+    check = family.check(scenario, root, pool)
     refusal = None
     failure = None
     try:
@@ -56,7 +57,7 @@ def judge(seed, root, pool):
     except Exception as error:
         failure = f"error: {error!r}\n{traceback.format_exc()}"
     if scenario.torch_workers is None:
-        driver = "Loader on real ranks" if check.used_real_ranks else "Loader"
+        driver = f"{family.name} on real ranks" if check.used_real_ranks else family.name
     else:
         driver = "DataLoader with workers" if scenario.torch_workers else "DataLoader"
     return Result(seed, driver, time.monotonic() - started, refusal, failure, tuple(check.log))

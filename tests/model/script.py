@@ -52,6 +52,8 @@ class Script:
     `unbroken` gives `length(rank, epoch)` and `batches(rank, epoch, start, stop)`. All ranks stay in one epoch.
     """
 
+    skips_by_running = False  # it also skips where the count depends on the data
+
     def __init__(self, unbroken, stream, epoch, begun):
         """`begun` says whether the first pass starts in mid-epoch, or is None if it did on only some ranks."""
         self._unbroken = unbroken
@@ -142,14 +144,14 @@ class Script:
 
     def skip(self, event):
         rests = self.rests()
-        if not self._stream.fixed or not all(rests):
+        if not (self._stream.fixed or self.skips_by_running) or not all(rests):
             return
         count = _count_at(event.place, min(rests))
         if count < min(rests):
             self._add_for_all("skip", count)
             self.done = [done + count for done in self.done]
             self._just_left = False
-        elif len(set(rests)) == 1:
+        elif len(set(rests)) == 1 and self._stream.fixed:
             beyond = min(event.rank, *(self._unbroken.length(rank, self.epoch + 1) - 1 for rank in self.ranks))
             self._add_for_all("skip", count + beyond)
             self.done = [done + count for done in self.done]
@@ -183,6 +185,8 @@ class Script:
         rests = self.rests()
         places = job.stops * len(rests) if len(job.stops) == 1 else job.stops
         goals = [max(int(self._just_left), _count_at(place, max(rests))) for place in places]
+        if job.saves_whole:
+            goals = [goal + -(self._earlier[0] + self.done[0] + goal) % job.accumulation for goal in goals]
         self.ran_out = True
         for rank, rest in enumerate(rests):
             count = min(goals[rank], rest)
