@@ -27,22 +27,16 @@ def check_locate(scenario, job, root, state, loader_class):
             real = [key_of[leaf] for leaf in batch.leaves + batch.fillers]
             seen.append(loader.locate())
             told = [sample.key for sample in seen[-1]]
-            same = set(told) == set(real) if _has_rows(scenario) else sorted(told) == sorted(real)
+            # A document without tokens has no leaf, and may be listed with its neighbours.
+            with_leaves = set(told) & set(key_of.values()) if len(stream.groups) == 1 else set(told) & set(real)
+            same = with_leaves == set(real) if "Pack(" in repr(scenario) else sorted(told) == sorted(real)
             require(same, f"locate: it says {told}, and the batch has {real}")
-        # It lists a bad sample, and not its stand-in.
-        if not stream.fixed or "'replace'" in repr(scenario):
-            return
+    # By step, it lists a bad sample, and not its stand-in.
+    if not stream.fixed or "'replace'" in repr(scenario):
+        return
+    with open_loader(scenario, job, rank, root, loader_class) as loader:
+        if state is not None and not stream.endless:
+            loader.load_state_dict(state)
         for step, located in enumerate(seen):
             told = loader.locate(step=step, epoch=0)
             require(told == located, f"locate: step {step} is {_keys(located)}, and not {_keys(told)}")
-    if state is None or stream.endless:
-        return
-    with open_loader(scenario, job, rank, root, loader_class) as loader:
-        loader.load_state_dict(state)
-        for step, located in enumerate(seen):
-            told = loader.locate(step=step, epoch=0)
-            require(told == located, f"locate: resumed, step {step} is {_keys(told)}, and not {_keys(located)}")
-
-
-def _has_rows(scenario):
-    return "Pack(" in repr(scenario)

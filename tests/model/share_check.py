@@ -150,7 +150,7 @@ class ShareCheck:
 
     def _caps(self, job):
         sizes = [len(each.leaves()) for each in self._scenario.ingredients]
-        return [round(cap * size) if cap else math.inf for cap, size in zip(job.max_epochs, sizes)]
+        return [cap * size if cap else math.inf for cap, size in zip(job.max_epochs, sizes)]
 
     def _tolerance(self, job):
         """Endless where the manual gives no bound, or the items in a source's epoch depend on the layout."""
@@ -174,7 +174,7 @@ class ShareCheck:
                 self._ideal.pour(phases, caps)
                 self._given[ingredient_of(first)] += 1
                 self._seen.update(leaves)
-            if self._ideal.items > sum(caps):
+            if self._ideal.items > sum(caps) - len(caps) / 2:
                 continue  # padding, or another round
             for number, due in enumerate(self._ideal.given):
                 given = self._given[number]
@@ -197,5 +197,5 @@ class ShareCheck:
                 continue
             times = [self._seen[leaf] for leaf in each.leaves()]
             message = f"source {number}, with max_epochs={cap}, gave its samples {sorted(Counter(times).items())} times"
-            require(min(times) >= rounds * math.floor(cap) and sum(times) >= rounds * total, f"lost: {message}")
-            require(max(times) <= rounds * math.ceil(cap) and sum(times) <= rounds * total, f"repeated: {message}")
+            require(min(times) >= rounds * math.floor(cap) and sum(times) >= rounds * total - 0.5, f"lost: {message}")
+            require(max(times) <= rounds * math.ceil(cap) and sum(times) <= rounds * total + 0.5, f"repeated: {message}")

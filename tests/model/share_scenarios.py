@@ -64,7 +64,8 @@ class ShareScenario:
 
     @property
     def fixed(self):
-        in_rounds = self.again and self.uneven == "keep"
+        # With "keep", rounds differ in length from rank to rank.
+        in_rounds = self.uneven == "keep" and (self.again or any(each.own for each in self.ingredients))
         return not self.filtered and not in_rounds and all(each.fixed for each in self.ingredients)
 
     def pipeline(self, root, job, rank):
@@ -92,7 +93,7 @@ def ingredient_of(leaf):
 
 
 def _draw_ingredient(rng, number, kinds):
-    own = pick(rng, {None: 20, "filter": 1, "batch": 1, "take": 1, "mix": 1.5})
+    own = pick(rng, {None: 20, "filter": 1, "batch": 0.7, "take": 1, "mix": 1.5})
     sources = tuple(
         Source(pick(rng, kinds), Data(*pick(rng, _SIZES), False), each, rng.random() < 0.7, "raise", 1.0, 20_000, None)
         for each in [number, *[number + _NESTED] * (own == "mix")]
@@ -126,6 +127,8 @@ def draw_shares(seed):
     lanes = rng.choice([None, None, None, None, 2, 3, 4, 6])
     kinds = {"dataset": 12, "indexed": 2, "streamed": 0 if lanes else 0.7}
     ingredients = tuple(_draw_ingredient(rng, number, kinds) for number in range(rng.choice([1, 2, 2, 3, 3, 4, 6])))
+    if any(each.own == "batch" for each in ingredients):  # a mask cannot mark both batches and samples
+        ingredients = tuple(Ingredient(each.sources[:1], "batch") for each in ingredients)
     count = len(ingredients)
     starts = sorted(rng.sample(range(1, 80), rng.choice([0, 0, 1, 2, 3])))
     # The last weights have no zero, so that each source comes to its cap.
@@ -143,7 +146,7 @@ def draw_shares(seed):
     for _ in range(rng.choice([1, 2, 2, 3, 4])):
         previous = jobs[-1] if jobs else None
         weights = previous.weights if previous and rng.random() < 0.6 else _draw_weights(rng, count, bool(schedule))
-        if previous and fixed and not again and rng.random() < 0.15:
+        if previous and uneven == "mask" and not again and rng.random() < 0.15:
             caps = tuple(cap and cap + rng.choice([0, 1]) for cap in caps)
         layout = _draw_layout(rng, lanes, previous, streamed)
         jobs.append(Stint(*layout, rng.choice([1, 2, 3, 5, 9]), weights, caps))
