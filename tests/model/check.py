@@ -248,11 +248,16 @@ class LoaderCheck:
         if failed:
             raise Mismatch(("" if failed[0][1].error_kind == "mismatch" else "error: ") + "\n".join(lines))
 
+    def _is_certain(self, job, step):
+        """Whether the step must give what the unbroken run did."""
+        return True
+
     def _run_and_compare(self, job, states):
         steps = self._script.write(job)
         self.log += [f"rank {rank}: {own}" for rank, own in enumerate(steps)]
         outcomes = self._run_ranks(job, states, steps, gathers=job.saves == "gathered" and job.world_size > 1)
         for rank, outcome in enumerate(outcomes):
             for step, batches in zip(steps[rank], outcome.batches):
-                compare(batches, step.expected, f"rank {rank}'s {step}", self._scenario.uneven == "pad")
+                if self._is_certain(job, step):
+                    compare(batches, step.expected, f"rank {rank}'s {step}", self._scenario.uneven == "pad")
         return outcomes

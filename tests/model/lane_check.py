@@ -72,8 +72,8 @@ class LaneCheck(LoaderCheck):
             self._start = None
 
     def _has_gaps(self, job, epoch, count):
-        """Under "keep", a step whose lanes are all dry is left out, which moves the later ones forward."""
-        return not self._stream.endless and job.accumulation > 1 and count > self._one_rank.full_batches(epoch)
+        accumulates = job.accumulation > 1 or not self._scenario.tail
+        return not self._stream.endless and accumulates and count > self._one_rank.full_batches(epoch)
 
     def _begin_layout(self, job, states):
         old = self._script
@@ -185,6 +185,10 @@ class LaneCheck(LoaderCheck):
         extra = Counter(found.leaves) - Counter(wanted.leaves)
         require(missing.total() <= may_lose, f"lost: {sorted(missing)[:8]}, which one rank gives")
         require(extra.total() <= may_add, f"repeated: {sorted(extra)[:8]}, more often than on one rank")
+
+    def _is_certain(self, job, step):
+        """A peek cannot ask the others how the epoch's last batches are cut."""
+        return not (self._agree(job) and step.action == "peek" and step.rest <= 2)
 
     def _run_and_compare(self, job, states):
         outcomes = super()._run_and_compare(job, states)

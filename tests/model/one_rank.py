@@ -89,7 +89,7 @@ class OneRank:
         return self._epochs[epoch]
 
     def full_batches(self, epoch):
-        """How many global batches come before a lane runs dry and leaves gaps."""
+        """Those before a lane runs dry under "keep". Then an empty step is left out, and later ones move forward."""
         self.epoch(epoch)
         return self._full.get(epoch, math.inf)
 
@@ -127,8 +127,11 @@ class OneRank:
         turns = (min if scenario.uneven == "drop" else max)(map(len, lanes))
         rounded = math.floor if scenario.drop_last else math.ceil
         count = min(scenario.most_batches, rounded(turns / turns_in_batch))
-        require(len(batches) == count, f"steps: lanes of {list(map(len, lanes))} items made {len(batches)} batches")
+        moved = scenario.uneven == "keep" and self._job.accumulation > 1  # see `full_batches`
+        require(moved or len(batches) == count, f"steps: lanes of {list(map(len, lanes))} items made {len(batches)} batches")
         wanted = global_batches([lane[:turns] for lane in lanes], turns_in_batch)
+        if moved:
+            wanted = wanted[: self._full[epoch]]
         for number, (batch, real) in enumerate(zip(batches, wanted)):
             missing = Counter(real.leaves) - Counter(batch.leaves)
             padded = scenario.uneven == "pad" or len(batch.leaves) == len(real.leaves)

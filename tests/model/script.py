@@ -30,6 +30,7 @@ class Step:
     count: int | None = None  # for a loop, None means to its end
     may_be_over: bool = False  # nothing is left of this epoch, so the loader may stand at the next
     expected: list = field(default_factory=list)
+    rest: float = math.inf  # the batches that the pass has left
 
     def __repr__(self):
         return f"{self.action}({'' if self.count is None else self.count}) in epoch {self.epoch}"
@@ -93,7 +94,8 @@ class Script:
     def _add(self, rank, action, count=None, gives=0):
         start = self._earlier[rank] + self.done[rank]
         expected = self._unbroken.batches(rank, self.epoch, start, start + gives)
-        self._steps[rank].append(Step(action, self.epoch, count, not self.rests()[rank], expected))
+        rest = self.rests()[rank]
+        self._steps[rank].append(Step(action, self.epoch, count, not rest, expected, rest))
 
     def _add_for_all(self, action, count=None):
         for rank in self.ranks:
