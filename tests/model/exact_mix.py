@@ -8,7 +8,7 @@ from tests.model.chains import Mix, apply
 from tests.model.oracle import Conditions, Stream
 from tests.model.stream_stages import Repeat
 
-_OWN_STEPS = {"Batch", "Rebatch", "Take"}
+_OWN_STEPS = {"Batch", "Rebatch", "Take", "Mix"}
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ class ExactMix(Mix):
     def _part(self, chain, conditions, times):
         inner = replace(conditions, batch_sizes=(2,), evened=False)
         part = chain.expect(inner)
-        if conditions.evened and (_OWN_STEPS & set(part.history) or isinstance(chain.source, Mix)):
+        has_steps = bool(_OWN_STEPS & set(part.history))
+        if conditions.evened and has_steps:
             part = chain.expect(replace(inner, evened=True))
-        part.fixed = part.fixed and not part.endless
+        part.fixed = part.fixed and not part.endless and not (has_steps and conditions.uneven == "keep")
         if not part.endless:
             apply(Repeat(times), part)
         return part

@@ -88,7 +88,7 @@ class LaneScenario:
         stream = self.expect_lanes()
         stream.endless = stream.endless and self.most_batches == math.inf
         stream.length = (0, math.inf) if stream.fixed and not stream.endless else None
-        if self.drop_last and stream.least * self.lanes < self.global_batch:
+        if (self.drop_last or self.uneven in ("drop", "keep")) and stream.least * self.lanes < self.global_batch:
             stream.least = 0
         return stream
 

@@ -16,8 +16,6 @@ def _keys(located):
 def check_locate(scenario, job, root, state, loader_class):
     """On the job's last rank. With a `state` from the end of a global batch, a resumed loader must say the same."""
     stream = scenario.expect([job])
-    if not stream.least:
-        return
     key_of = {leaf: key for group in stream.groups for leaf, key in group.keys.items()}
     rank = job.world_size - 1
     seen = []

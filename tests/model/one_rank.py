@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+import shardflow as sf
 from tests.model import oracle
 from tests.model.check import leaves_in
 from tests.model.data import Batch, read
@@ -22,6 +23,16 @@ def joined(batches):
 def global_batches(ranks, accumulation):
     steps = range(0, max(map(len, ranks)), accumulation)
     return [joined([batch for own in ranks for batch in own[step : step + accumulation]]) for step in steps]
+
+
+def _items_of_lane(loader, epoch):
+    loader.set_epoch(epoch)
+    try:
+        return [read(item, False) for item in loader]
+    except sf.ShardflowError as error:
+        if "the pass is empty" not in str(error):
+            raise
+        return []
 
 
 class OneRank:
@@ -77,7 +88,9 @@ class OneRank:
         oracle.check_not_ahead(stream, [readers])
         by_lane = global_batches(readers, scenario.global_batch // scenario.lanes)
         whole = min(scenario.most_batches, min(map(len, readers)) * scenario.lanes // scenario.global_batch)
-        require(by_lane[:whole] == self.stream(0, whole), "differs: one rank's batches are not its lanes' items in turn")
+        require(
+            by_lane[:whole] == self.stream(0, whole), "differs: one rank's batches are not its lanes' items in turn"
+        )
 
     def epoch(self, epoch):
         """The global batches of a finite epoch."""
@@ -115,20 +128,21 @@ class OneRank:
         scenario = self._scenario
         lanes = []
         for loader in self._each_lane(replace(scenario, uneven="keep")):
-            loader.set_epoch(epoch)
-            lanes.append([read(item, False) for item in loader] if stream.least else [])
-            loader.close()
+            with loader:
+                lanes.append(_items_of_lane(loader, epoch))
         turns_in_batch = scenario.global_batch // scenario.lanes
         if scenario.uneven == "keep":
             self._full[epoch] = min(map(len, lanes)) // turns_in_batch
         # With "mask", stand-ins may take up room in a packed row or not.
-        if not stream.least or (scenario.uneven == "mask" and any(group.added for group in stream.groups)):
+        if scenario.uneven == "mask" and any(group.added for group in stream.groups):
             return
         turns = (min if scenario.uneven == "drop" else max)(map(len, lanes))
         rounded = math.floor if scenario.drop_last else math.ceil
         count = min(scenario.most_batches, rounded(turns / turns_in_batch))
         moved = scenario.uneven == "keep" and self._job.accumulation > 1  # see `full_batches`
-        require(moved or len(batches) == count, f"steps: lanes of {list(map(len, lanes))} items made {len(batches)} batches")
+        require(
+            moved or len(batches) == count, f"steps: lanes of {list(map(len, lanes))} items made {len(batches)} batches"
+        )
         wanted = global_batches([lane[:turns] for lane in lanes], turns_in_batch)
         if moved:
             wanted = wanted[: self._full[epoch]]

@@ -29,7 +29,9 @@ class Ideal:
         begun = sum(start <= self.items for start, _ in phases)
         # Once all that have a weight have retired, the next phase begins early.
         for _, weights in phases[begun - 1 :]:
-            while rest > 1e-9 and (active := [i for i, w in enumerate(weights) if w and self.given[i] < caps[i] - 1e-9]):
+            while rest > 1e-9 and (
+                active := [i for i, w in enumerate(weights) if w and self.given[i] < caps[i] - 1e-9]
+            ):
                 total = sum(weights[i] for i in active)
                 amount = min(rest, *((caps[i] - self.given[i]) * total / weights[i] for i in active))
                 for i in active:
@@ -186,9 +188,13 @@ class ShareCheck:
     def _check_rounds(self, job):
         """All ranks go round together, so no leaf is more than a round ahead of another."""
         rounds = [
-            self._seen[leaf] / cap for each, cap in zip(self._scenario.ingredients, job.max_epochs) for leaf in each.leaves()
+            self._seen[leaf] / cap
+            for each, cap in zip(self._scenario.ingredients, job.max_epochs)
+            for leaf in each.leaves()
         ]
-        require(math.ceil(max(rounds)) - math.floor(min(rounds)) <= 1, f"lost or repeated: rounds {sorted(set(rounds))}")
+        require(
+            math.ceil(max(rounds)) - math.floor(min(rounds)) <= 1, f"lost or repeated: rounds {sorted(set(rounds))}"
+        )
 
     def _check_caps(self, job):
         rounds = 2 if self._scenario.again else 1
@@ -198,4 +204,6 @@ class ShareCheck:
             times = [self._seen[leaf] for leaf in each.leaves()]
             message = f"source {number}, with max_epochs={cap}, gave its samples {sorted(Counter(times).items())} times"
             require(min(times) >= rounds * math.floor(cap) and sum(times) >= rounds * total - 0.5, f"lost: {message}")
-            require(max(times) <= rounds * math.ceil(cap) and sum(times) <= rounds * total + 0.5, f"repeated: {message}")
+            require(
+                max(times) <= rounds * math.ceil(cap) and sum(times) <= rounds * total + 0.5, f"repeated: {message}"
+            )
