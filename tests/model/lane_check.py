@@ -119,13 +119,8 @@ class LaneCheck(LoaderCheck):
 
     def _check_levels_out(self, unbroken):
         """One rank first makes up for those that were behind, and so comes to have given whole global batches."""
-        seen = _all_leaves(self._before)
-        steps = 0
-        for batch in unbroken.follow(0):
-            seen += _all_leaves([batch])
-            steps += 1
-            if steps >= _BATCHES_COMPARED * self._layouts[-1].accumulation:
-                break
+        steps = _BATCHES_COMPARED * self._layouts[-1].accumulation
+        seen = _all_leaves(self._before + unbroken.batches(0, None, 0, steps))
         # It may stand within a global batch, so it is between the two ends of that.
         most = Counter(self._one_rank.first_leaves(seen.total()))
         widest = self._scenario.global_batch * self._stream.width

@@ -1,4 +1,4 @@
-"""The one-rank run of a scenario with lanes. The oracle checks it, and every other size must give its global batches."""
+"""The one-rank run of a scenario with lanes. The oracle checks it, and other sizes must give its global batches."""
 
 import itertools
 import math

@@ -192,6 +192,8 @@ class Repeat(Stage):
             group.lost *= self.times or 1
             group.added *= self.times or 1
             group.even = group.even and not stream.cuts_endless
+        if stream.fixed and "Mix" in stream.history and stream.conditions.uneven == "keep":
+            stream.count_depends_on_data()  # an exact mix's ranks would drift apart
         if self.times is None:
             stream.endless = True
             stream.length = None
