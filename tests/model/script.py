@@ -146,7 +146,9 @@ class Script:
 
     def skip(self, event):
         rests = self.rests()
-        if not (self._stream.fixed or self.skips_by_running) or not all(rests):
+        # A skip that runs on could meet the one-off failure, and the script would not know how far it had come.
+        armed = any(step.action == "arm" for steps in self._steps for step in steps)
+        if not (self._stream.fixed or (self.skips_by_running and not armed)) or not all(rests):
             return
         count = _count_at(event.place, min(rests))
         if count < min(rests):

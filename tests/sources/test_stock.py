@@ -52,23 +52,26 @@ def test_what_is_given_and_what_is_unread_make_whole_epochs():
 
 
 def test_a_source_that_retires_gives_each_item_once_whoever_is_to_give_it():
-    for seed in range(300):
+    for seed in range(500):
         rng = random.Random(seed)
         epochs = EqualEpochs(rng.choice([1, 2, 5, 12, 31]))
         cap = rng.randint(1, 3)
+        share = rng.choice([0, 0, 0.2, 0.5])  # of one more epoch
+        total = cap * epochs.size + round(share * epochs.size)
         unread = Unread([], 0)
         found = []
         for restarts_left in reversed(range(rng.randint(1, 4))):
             world_size = rng.randint(1, 8)
-            left = unread.count_until(epochs, world_size, cap, 0)
-            assert left == cap * epochs.size - len(found)
+            left = unread.count_until(epochs, world_size, cap, share)
+            assert left == total - len(found)
             totals = np.bincount(np.array(rng.choices(range(world_size), k=left), int), minlength=world_size)
             stock = Stock(epochs, unread, world_size, totals)
-            given = [rng.randint(0, total) if restarts_left else total for total in totals.tolist()]
+            given = [rng.randint(0, most) if restarts_left else most for most in totals.tolist()]
             for rank, count in enumerate(given):
                 own = items(stock.ranges(rank, 0))
                 assert len(own) == totals[rank]
                 assert items(stock.ranges(rank, count)) == own[count:]
                 found += own[:count]
             unread = stock.after(np.array(given))
-        assert Counter(found) == everything(cap, epochs.size)
+        assert len(set(found)) == len(found) == total
+        assert everything(cap, epochs.size) <= Counter(found) <= everything(cap + 1, epochs.size)
