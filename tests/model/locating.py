@@ -28,6 +28,8 @@ def check_locate(scenario, job, root, state, loader_class):
             # A document without tokens has no leaf, and may be listed with its neighbours.
             with_leaves = set(told) & set(key_of.values()) if len(stream.groups) == 1 else set(told) & set(real)
             same = with_leaves == set(real) if "Pack(" in repr(scenario) else sorted(told) == sorted(real)
+            if "Unbatch(" in repr(scenario):  # it lists all of a batch that the user's code has worked on
+                same = set(told) >= set(real)
             require(same, f"locate: it says {told}, and the batch has {real}")
     # By step, it lists a bad sample, and not its stand-in.
     if not stream.fixed or "'replace'" in repr(scenario):

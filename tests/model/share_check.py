@@ -63,6 +63,7 @@ class ShareCheck:
             readers = scenario.lanes or max(job.world_size for job in scenario.jobs)
             sources = [source for each in scenario.ingredients for source in each.sources]
             scarce = any(source.size < readers or source.kind == "streamed" for source in sources)
+            scarce = scarce or sum(self._caps(self._jobs[-1])) < readers
             if scarce and ("empty" in str(error) or "gave nothing" in str(error)):
                 raise Refusal("an empty pass") from error
             raise
