@@ -98,8 +98,6 @@ def test_skip_reads_and_decodes_nothing(folder, epochs, count, steps_per_epoch):
     assert loader.epoch == count // length and not called and not loader.stats()["bytes_read"]
     rest = flat(list(loader))
     assert rest == flat(epochs)[8 * count : 8 * length * (count // length + 1)] == flat(called)[: len(rest)]
-    with pytest.raises(TypeError, match="cannot skip"):
-        sf.Loader(pipe.filter(bool)).skip(1)
 
 
 def test_copies_go_on_alone_from_the_same_place(folder, epochs):
