@@ -23,7 +23,7 @@ _REMOTE_STRETCH = 8 * MiB  # of a remote shard, from which one read gathers a vi
 _KEPT_ORDERS = 3  # this epoch's, the next one's, and one for items that are made again
 _RIFFLED_CELL = MiB // 2  # the disk cache's unit, where a block is read in parts
 _SHARDS_AT_A_GROUPS_EDGES = 4
-_LEAST_KEPT = 0.6  # so that the budget holds if the next shards keep all
+_LEAST_KEPT = 0.5  # the share is learned from earlier pieces, and later ones may keep more
 
 
 class Planner:
@@ -83,7 +83,7 @@ class Planner:
     def _room(self, largest: int) -> int:
         """For one piece. While a sample is read it is there twice, and then later stages hold it."""
         room = self.read_bytes - 2 * largest
-        return room * 3 // 4 if self.shuffling.riffles else room  # many end together, so the next must be read in time
+        return room * 7 // 8 if self.shuffling.riffles else room  # many end together, so the next must be read in time
 
     def piece_at(self, epoch: int, window: Window, positions: np.ndarray) -> Piece:
         """For these positions of one window, in that order."""
@@ -115,7 +115,10 @@ class Planner:
         each = max(1, window_bytes // (window.stop - window.start))
         count = min(stop - start, window.stop - position)
         if count > 1 and count * each > self._room(each):
-            count = max(1, self._room(each) // each)
+            most = max(1, self._room(each) // each)
+            count = (
+                -(-count // -(-count // most)) if self.shuffling.riffles else most
+            )  # equal, since each has all blocks
             self._warn(window_bytes, each)
         return self.piece_at(epoch, window, np.arange(position, position + count))
 
