@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("AWS_") or name in ("RANK", "WORLD_SIZE")]:
     del os.environ[name]
 os.environ.update(ENVIRONMENT, AWS_ENDPOINT_URL="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many child processes would compile the package again
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 

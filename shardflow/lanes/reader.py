@@ -8,6 +8,7 @@ from shardflow.batches.chunk import Address, Item
 from shardflow.errors import ShardflowError
 from shardflow.execute.resources import Resources
 from shardflow.graph.addresses import STAND_IN
+from shardflow.graph.memory import Account
 from shardflow.graph.node import Node
 from shardflow.graph.snapshots import Snapshot
 from shardflow.graph.states import State, States, is_count, read_count, read_list
@@ -50,6 +51,7 @@ class LaneReader:
         if not all(value is None or is_count(value) for value in (self.length, self._lap)) or (self._lap or 0) >= lanes:
             raise ValueError("a lane's place is impossible")
         self._ahead: deque[Item] = deque()
+        self._account = Account(resources.ledger, buffer=f"the next items of lanes={lanes}")
         self._open(saved["nodes"] if saved else None, read_list(saved, "held"))
 
     def _open(self, states: States | None, held: list[Address]) -> None:
@@ -95,7 +97,7 @@ class LaneReader:
     def _go_round(self) -> Item:
         first = self._lane if self._lap is None else self._lap
         for lane in range(first, first + self._lanes):
-            self.close()
+            self._close_node()
             self._lap = lane % self._lanes
             self._open(None, [])
             if item := self._items.next():
@@ -107,12 +109,17 @@ class LaneReader:
             if self._pulls != self._items.pulls:
                 self._pulls = self._items.pulls
                 self._snapshot = self.node.snapshot()
-            self._items.report(sum(item.size for item in self._ahead))
+            self._items.report()
+            self._account.set(sum(item.size for item in self._ahead))
             ahead = [item.address for item in self._ahead]
             pending = self._items.pending()
             self._mark = Mark(self._lane, self.turn, self.length, self._lap, self._snapshot, ahead, pending)
         return self._mark
 
-    def close(self) -> None:
+    def _close_node(self) -> None:
         self._items.close()
         self.node.close()
+
+    def close(self) -> None:
+        self._account.close()
+        self._close_node()

@@ -109,6 +109,8 @@ class _Dealing(LanesNode):
         horizon = self.source.horizon(self.deal, self.given)
         for lane in self._own:
             lane.look_ahead(horizon, self._may_own)
+            if self._pads and lane.known_turns >= horizon:  # the longest decides, so the others need hold nothing
+                break
         if self._ending is None:
             turns, _ = self.lane_ends()
             if turns >= horizon:

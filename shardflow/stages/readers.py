@@ -108,9 +108,9 @@ class ItemReader(_Reader):
         """Undo the last `next`."""
         self._items.appendleft(item)
 
-    def report(self, more: int = 0) -> None:
-        """Tell the ledger what is waiting, and `more` bytes of the caller's. For each item that would be slow."""
-        self._account.set(more + (len(self._items) * self._items[0].size if self._items else 0))
+    def report(self) -> None:
+        """Tell the ledger what is waiting. Doing so for each item would cost too much."""
+        self._account.set(len(self._items) * self._items[0].size if self._items else 0)
 
     def pending(self) -> Pending:
         taken = len(self._addresses) - len(self._items)

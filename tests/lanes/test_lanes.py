@@ -171,6 +171,15 @@ def test_a_rank_does_not_hold_its_neighbours_items():
     assert run_ranks(run, 1)[0] < 16 << 20
 
 
+@pytest.mark.parametrize("uneven", ["pad", "drop"])
+def test_lanes_of_large_items_keep_the_budget_or_say_so(uneven, caplog):
+    pipe = sf.from_dataset(range(200), uneven=uneven).filter(bool).map(lambda _: bytes(1 << 20)).batch(2)
+    with sf.Loader(pipe, lanes=32, workers=0, memory="8MiB") as loader:
+        assert len(list(itertools.islice(loader, 40))) == 40
+        kept = loader.stats()["peak_memory_bytes"] < 12 << 20
+    assert kept == (uneven == "pad") == ("the next items of lanes=32" not in caplog.text)
+
+
 def test_a_lane_that_stays_empty_is_named(folder):
     pipe = source(folder).filter(lambda sample: sample["cls"] < 17).batch(4)
     with pytest.raises(sf.ShardflowError, match="same_shards keeps"):
