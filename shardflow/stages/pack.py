@@ -227,7 +227,9 @@ class _Packing(PiecewiseNode):
         return sound and sum(stop - start for _, start, stop in address[1]) <= self._step.length
 
     def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
-        return locate_members(self.upstream, [[span[0] for span in spans] for _, spans in addresses])
+        masks = self._step.masks
+        rows = [[document for document, _, _ in spans if not masks or is_valid(document)] for _, spans in addresses]
+        return locate_members(self.upstream, rows)
 
     def stand_in(self, address: Address, attempt: int) -> Address:
         return [ROW, [[self.upstream.stand_in(address[1][0][0], attempt), 0, self._step.length]]]

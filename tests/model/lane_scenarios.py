@@ -25,6 +25,7 @@ from tests.model.scenarios import (
 from tests.model.stream_stages import Batch, Repeat, Take
 
 INNER_BATCH = 2  # the size of any batch but the last
+_MOST_ROUNDS = 30  # nested repeats of a capped mix would take minutes, and pass for a hang
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,8 @@ def _draw(rng, seed, theme):
     if stream.needs_agreement != (theme.driver == "agreeing"):
         return None
     if not all(group.shortest_round for group in stream.groups) or (not stream.least and rng.random() < 0.7):
+        return None
+    if any(_MOST_ROUNDS < group.rounds < math.inf for group in stream.groups):
         return None
     jobs = []
     for _ in range(pick(rng, {1: 1, 2: 6, 3: 2.5, 4: 0.5})):

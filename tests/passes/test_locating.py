@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardflow as sf
-from tests.support.chains import CHAINS, documents, tokens
+from tests.support.chains import CHAINS, documents, fragile, tokens
 from tests.support.data import flat, ids, numbered, numbered_tars, plain
 from tests.support.ranks import run_ranks
 
@@ -69,6 +69,13 @@ def test_the_last_batch_is_known_after_any_stage(tmp_path, kind):
     check(source.batch(5).to_tuple("cls").unbatch().batch(3), flat)
     check(source.to_tuple("cls").bucket(key=lambda s: s[0] % 3, size=4), flat)
     check(sf.mix({"a": source, "b": source}).to_tuple("cls").batch(4).take(9), flat)
+
+
+def test_a_stand_in_whose_tokens_are_padding_is_not_listed():
+    source = sf.from_dataset([{"cls": cls} for cls in range(1, 8)], uneven="mask", max_errors=1.0)
+    loader = sf.Loader(source.map(fragile, errors="replace").map(tokens).pack(64), workers=0)
+    next(iter(loader))
+    assert numbers(loader.locate()) == [0, 1, 2, 3, 5, 6]
 
 
 def test_a_batch_that_the_user_has_reordered_is_listed_whole(folder):
