@@ -35,7 +35,8 @@ def unwrapped(address: Address) -> Address:
 
 def locate_members(node: Node, groups: Sequence[Sequence[Address]]) -> list[list[Located]]:
     """For each group of that node's outputs, all their samples."""
-    found = iter(node.locate([unwrapped(member) for group in groups for member in group]))
+    members = [unwrapped(member) for group in groups for member in group]
+    found = iter(node.locate(members) if members else ())
     return [[sample for _ in group for sample in next(found)] for group in groups]
 
 

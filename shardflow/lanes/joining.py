@@ -38,8 +38,8 @@ def _joined_place(source: LanesSource, resharding: Resharding, uneven: str) -> S
     # A rank that has finished saves no lanes. That is enough only if it had none in common with another.
     if resharding.finished and (uneven != "keep" or source.lanes % world_size or len(first.deal.owed)):
         raise StateError(
-            "some ranks had finished the epoch when the states were saved, and others had not. With lanes they go on "
-            'only with uneven="keep", at the same world size; save all ranks at the same step'
+            "some ranks had finished the epoch when the states were saved, and others had not. Their lanes cannot be "
+            'dealt anew; resume at the same world size with uneven="keep", or save all ranks at the same step'
         )
     most = max(place.given for place in places.values())
     each = [places[rank].given if rank in places else most for rank in range(world_size)]

@@ -76,6 +76,8 @@ def test_a_stand_in_whose_tokens_are_padding_is_not_listed():
     loader = sf.Loader(source.map(fragile, errors="replace").map(tokens).pack(64), workers=0)
     next(iter(loader))
     assert numbers(loader.locate()) == [0, 1, 2, 3, 5, 6]
+    rows = sf.Loader(source.map(fragile, errors="replace").map(lambda _: [1]).pack(1), workers=0)
+    assert [numbers(rows.locate()) for _ in rows] == [[0], [1], [2], [3], [], [5], [6]]
 
 
 def test_a_batch_that_the_user_has_reordered_is_listed_whole(folder):
