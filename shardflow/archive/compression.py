@@ -8,13 +8,17 @@ import zlib
 from typing import Any
 
 from shardflow.archive.tar import Readable, is_header
+from shardflow.archive.zstandard import zstd
 from shardflow.errors import ShardError
 
 _FORMATS: dict[bytes, tuple[str, Any]] = {
     b"\x1f\x8b": ("gzip", gzip.open),
     b"BZh": ("bzip2", bz2.open),
     b"\xfd7zXZ\0": ("xz", lzma.open),
+    b"\x28\xb5\x2f\xfd": ("zstd", zstd.open),
+    b"\x50\x2a\x4d\x18": ("zstd", zstd.open),  # a frame to pass over, which pzstd puts first
 }
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)  # what the decompressors raise
 _PIECE = 1 << 16
 
 
@@ -70,7 +74,7 @@ class Unpacked:
                 parts.append(part)
                 count -= len(part)
                 self._position += len(part)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        except DAMAGE as error:
             self._damage = f"after byte {self._position:,}: the {self.format} data is cut or damaged ({error})"
         if self._damage and not parts:
             raise ShardError(f"{self._name}: {self._damage}")

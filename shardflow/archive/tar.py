@@ -6,6 +6,7 @@ from typing import Protocol
 from zlib import adler32
 
 from shardflow import native
+from shardflow.archive.impostors import other_content
 from shardflow.errors import ShardError
 from shardflow.limits import Limits, MiB, refusal
 
@@ -191,10 +192,10 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0, announce
 def _diagnose(header: bytes, position: int) -> str:
     if position == 0 and not header:
         return "it is empty, not a TAR"
-    if position == 0 and header.lstrip()[:1] in (b"<", b"{"):
-        return "this is not a TAR; it looks like an HTML, XML or JSON error page"
+    if position == 0 and (content := other_content(header)):
+        return f"this is not a TAR; {content}"
     if len(header) < 512:
         return "the shard ends without its end marker: it was cut short, or its writer was not closed"
     if position == 0:
-        return "this is not a TAR (plain, gzip, bzip2 or xz), or its first header is damaged"
+        return "this is not a TAR (plain, gzip, bzip2, xz or zstd), or its first header is damaged"
     return "a header is damaged (its checksum is wrong)"

@@ -1,5 +1,6 @@
 """Finding the shards that a source names, with their manifests where there are any."""
 
+import itertools
 import logging
 import os
 from collections import defaultdict
@@ -21,6 +22,7 @@ log = logging.getLogger("shardflow")
 # Up to these counts a manifest's shards are looked for at the start: by listing, or else with a request each.
 _LISTED, _ASKED = 10_000, 64
 _UNSEEN = File(None)
+_SEARCHED_FOLDERS = 100
 _HEAD_BYTES = 64 * KiB
 _MOST_HEADS = 1024  # each costs a read at the start
 
@@ -183,8 +185,19 @@ class Finder:
         if not tars and view.NAME in listed:
             raise ShardError(f"{urls.redact(folder)}: this is a view; name its shards, and give it as view= (--view)")
         if not tars:
-            raise NotFound(f"{urls.redact(folder)}: no shards here (no {manifest.NAME}, and no .tar files)")
+            raise self._no_shards(folder)
         return [Shard(url) for url in tars]
+
+    def _no_shards(self, folder: str) -> NotFound:
+        name = urls.redact(folder).rstrip("/")
+        # Object storage is not searched, since below a wrong prefix may lie a whole bucket.
+        below = itertools.islice(os.walk(folder), _SEARCHED_FOLDERS) if urls.scheme(folder) == "file" else ()
+        for path, _, names in below:
+            if any(map(patterns.is_tar_name, names)):
+                return NotFound(f"{name}: no shards here, but {path} has some; name it, or all with '{name}/**'")
+        return NotFound(
+            f"{name}: no shards here (no {manifest.NAME}, and no .tar files); '{name}/**' looks in subfolders too"
+        )
 
     def _size(self, url: str) -> bool:
         try:

@@ -16,12 +16,13 @@ from shardflow.storage.store import Storage
 
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_TAR = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$")
+_TAR = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$")
 _BESIDE_SHARDS = (".sfi", ".json", ".parquet", ".partial")
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:]*\])")  # not inside an IPv6 address
 _BRACE_TOKEN = re.compile(
     r"\{(?P<low>(?P<number>-?\d+)|[A-Za-z])\.\.(?P<high>(?(number)-?\d+|[A-Za-z]))(?:\.\.-?(?P<step>\d+))?\}|[{},]"
 )
+_NEMO_RANGE = re.compile(r"_OP_(\d+\.\.\d+)_CL_")  # braces, spelled so that they pass through job schedulers
 _RANGE_LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
@@ -39,7 +40,8 @@ def expand(source: Source, limits: Limits) -> list[str]:
     for item in [source] if isinstance(source, (str, os.PathLike)) else source:
         text = os.fspath(item)
         for part in [text] if _exists_as_typed(text) else _SEPARATOR.split(text):
-            names = [part] if "{" not in part or _exists_as_typed(part) else _braces(part, limits, len(found))
+            pattern = _NEMO_RANGE.sub(r"{\1}", part)
+            names = [part] if "{" not in pattern or _exists_as_typed(part) else _braces(pattern, limits, len(found))
             found += map(urls.normalize, names)
     if not found:
         raise ShardflowError("the list of shards is empty")
