@@ -19,6 +19,7 @@ MSGPACK = ("mp", "msg", "msgpack")
 TENBIN = ("ten", "tb", "tenbin")
 PICKLE = ("pkl", "pickle", "pyd")
 AUDIO = ("wav", "flac", "ogg", "mp3", "opus")
+COMPRESSED = ("gz", "zst")
 IMAGE = {
     **dict.fromkeys(("jpg", "jpeg", "jpe", "jfif", "img", "image"), "JPEG"),
     **dict.fromkeys(("ppm", "pgm", "pbm", "pnm"), "PPM"),
@@ -30,6 +31,13 @@ IMAGE = {
 
 def extension(field: str) -> str:
     return field.rpartition(".")[2].lower()
+
+
+def inner_extension(field: str) -> str:
+    """The extension of what a field holds once it is unpacked: "json" for both "a.json" and "a.json.gz"."""
+    if extension(field) in COMPRESSED:
+        field = field.rpartition(".")[0]
+    return extension(field)
 
 
 def extra(module: str, name: str, purpose: str) -> ModuleType:
