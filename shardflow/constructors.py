@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardflow.catalog.dataset import IndexOption, JoinOption, Location, ShardSet
+from shardflow.catalog.dataset import IndexOption, JoinOption, Location, ShardSet, warn_of_other_classes
 from shardflow.catalog.patterns import Source
 from shardflow.graph.recipe import Options, Recipe
 from shardflow.limits import DEFAULT_LIMITS, Limits, one_of, parse_size
@@ -149,6 +149,7 @@ def mix(
     recipes = {name: pipe._recipe for name, pipe in sources.items()}
     for name, recipe in recipes.items():
         _warn_of_idle_repeat(name, recipe)
+    warn_of_other_classes({f'the source "{name}"': pipe.classes for name, pipe in sources.items()})
     if checked.exact:
         recipes = {name: without_last_repeats(recipe) for name, recipe in recipes.items()}
     blend = RunningMix(recipes, checked)

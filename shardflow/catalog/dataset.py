@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,21 @@ def say_once(message: str) -> None:
     mark = object()
     if _said.setdefault(message, mark) is mark:
         log.warning("%s", message)
+
+
+def warn_of_other_classes(lists: Mapping[str, list[str] | None]) -> bool:
+    """Where one label has two meanings among these data sets. A list that only goes on further does no harm."""
+    named = {name: classes for name, classes in lists.items() if classes}
+    longest = max(named, key=lambda name: len(named[name]), default="")
+    for name, classes in named.items():
+        for label, (ours, theirs) in enumerate(zip(named[longest], classes)):
+            if ours != theirs:
+                say_once(
+                    f"the class names differ: the label {label} is {ours!r} in {longest}, and {theirs!r} in {name}. "
+                    "To make them agree, write one with --classes (classes=) and the path of the other"
+                )
+                return True
+    return False
 
 
 def field_names(spec: str | Iterable[str]) -> list[str]:
@@ -84,6 +99,7 @@ class ShardSet:
         if needs_index:
             self.require_index("a view" if view else "a join")
         self.sides = [self._open_side(side, check, skip_missing) for side in joined]
+        warn_of_other_classes({each.name: each.table.classes for each in (self, *self.sides)})
         if view is not None:
             found = read_view(self.storage, urls.normalize(view), limits)
             self.view = found.fitted(self.table, self.name, skip_missing)
@@ -115,6 +131,7 @@ class ShardSet:
                 say_once(f"{self.name}: streaming, without len(), checksums or elastic resume, because {obstacle}")
         self._obstacle = obstacle
         self.table = Table(shards, not obstacle, finder.classes)
+        self.classes_differ = warn_of_other_classes(finder.class_lists)
 
     def require_index(self, purpose: str) -> None:
         if self._obstacle:

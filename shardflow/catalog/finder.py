@@ -71,6 +71,11 @@ class Finder:
         named = [found.classes for found in self._manifests.values() if found]
         return named[0] if named and all(classes == named[0] for classes in named) else None
 
+    @property
+    def class_lists(self) -> dict[str, list[str]]:
+        """By manifest, of those that have one."""
+        return {urls.redact(url): found.classes for url, found in self._manifests.items() if found and found.classes}
+
     def find(self, source: patterns.Source, check: bool = True) -> Sequence[Shard]:
         """Without `check`, shards that are missing or have the wrong size are returned too."""
         named = patterns.expand(source, self._limits)

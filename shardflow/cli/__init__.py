@@ -46,7 +46,8 @@ def _root(
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {printable(record.getMessage())}", file=sys.stderr)
+        prefix = "note: " if record.levelno > logging.INFO else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 def _fail(message: object, status: int) -> int:
@@ -73,5 +74,7 @@ def _run() -> int:
 
 
 def main() -> None:
-    logging.getLogger("shardflow").addHandler(_Notes())
+    log = logging.getLogger("shardflow")
+    log.addHandler(_Notes())
+    log.setLevel(logging.INFO)
     sys.exit(_run())

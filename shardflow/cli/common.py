@@ -19,6 +19,9 @@ View = Annotated[str | None, Option("--view", metavar="URL", help="Read through 
 Join = Annotated[list[str] | None, Option("--join", metavar="URL", help="Add this side set's fields. May be repeated.")]
 SkipMissing = Annotated[bool, Option("--skip-missing", help="Go on without shards that do not exist.")]
 Workers = Annotated[int | None, Option("--workers", min=0, metavar="N", help="Default: one for each core.")]
+Quoting = Annotated[
+    bool | None, Option(help="CSV: whether quotes enclose cells, or are text. Default: found out for tabs and bars.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

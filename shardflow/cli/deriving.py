@@ -46,6 +46,7 @@ def select(
     format: Annotated[str | None, Option(help="Of the table: parquet, csv, tsv or jsonl.")] = None,
     no_header: NoHeader = False,
     delimiter: Delimiter = None,
+    quoting: common.Quoting = None,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
     memory: Memory = "1GiB",
@@ -88,7 +89,7 @@ def select(
         storage_options=common.storage_options(endpoint, profile, anonymous),
         limits=common.limits(limit),
         format=format,
-        **_given(header=False if no_header else None, delimiter=delimiter, encoding=encoding),
+        **_given(header=False if no_header else None, delimiter=delimiter, quoting=quoting, encoding=encoding),
     )
     for option, matches in selected.matches.items():
         print(f"--{option}: {matches}")
@@ -112,6 +113,7 @@ def attach(
     dtype: Annotated[str | None, Option(help="Tables: the type of npy fields. Default: float32.")] = None,
     no_header: NoHeader = False,
     delimiter: Delimiter = None,
+    quoting: common.Quoting = None,
     encoding: Encoding = None,
     append: Annotated[bool, Option("--append", help="Keep what is in DEST, and write only for new shards.")] = False,
     overwrite: Overwrite = False,
@@ -153,7 +155,7 @@ def attach(
         storage_options=common.storage_options(endpoint, profile, anonymous),
         limits=common.limits(limit),
         format=format,
-        **_given(header=False if no_header else None, delimiter=delimiter, encoding=encoding),
+        **_given(header=False if no_header else None, delimiter=delimiter, quoting=quoting, encoding=encoding),
         **_given(labels=labels, dtype=dtype),
     )
     if attached.matches:

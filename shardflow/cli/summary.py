@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from shardflow.archive.index import Index
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.reader import Reader
 from shardflow.cli.common import plural
 from shardflow.errors import printable
 from shardflow.limits import MiB, format_size
+from shardflow.writer.recognition.signs import Survey
 
 # How much is looked at, so that the answer is quick for any data set.
 _INDEXES, _STREAMED_BYTES, _LABEL_SHARDS, _LABELS_EACH = 256, 256 * MiB, 4, 200
@@ -21,16 +23,30 @@ _INDEXES, _STREAMED_BYTES, _LABEL_SHARDS, _LABELS_EACH = 256, 256 * MiB, 4, 200
 
 @dataclass
 class _Tally:
+    """What was seen of the samples."""
+
     samples: int = 0
     tar_bytes: int = 0
     whole: bool = True  # every sample was seen
     present: Counter[str] = field(default_factory=Counter)
     payload: Counter[str] = field(default_factory=Counter)
     labels: list[list[bytes | None]] = field(default_factory=list)  # runs of consecutive ones
+    survey: Survey = field(default_factory=Survey)
 
 
 def _spread(numbers: list[int], most: int) -> list[int]:
     return numbers[:: -(-len(numbers) // most) or 1]
+
+
+def _survey(survey: Survey, index: Index, present: np.ndarray) -> None:
+    """`present` says which fields each sample has. One sample speaks for all that have the same."""
+    if not present.size:
+        return
+    packed = np.packbits(present, axis=1)
+    _, firsts, counts = np.unique(packed.view(f"V{packed.shape[1]}"), return_index=True, return_counts=True)
+    for first, count, key in zip(firsts, counts.tolist(), index.keys_of(firsts)):
+        if fields := list(itertools.compress(index.fields, present[first])):
+            survey.add(key, fields, count)
 
 
 def _from_indexes(shards: ShardSet) -> _Tally:
@@ -41,7 +57,10 @@ def _from_indexes(shards: ShardSet) -> _Tally:
         rows = np.arange(shards.row_counts[number])
         tally.samples += len(rows)
         tally.tar_bytes += int(fetcher.sizes(number, rows).sum())
-        for gathering in fetcher.gatherings(number, rows):
+        gatherings = fetcher.gatherings(number, rows)
+        if not any(shards.table.sources):  # a side set's samples may have no value
+            _survey(tally.survey, fetcher.index(number), gatherings[0].present())
+        for gathering in gatherings:
             for name, sizes in gathering.member_sizes().items():
                 tally.present[name] += len(sizes)
                 tally.payload[name] += int(sizes.sum())
@@ -67,6 +86,7 @@ def _from_streams(shards: ShardSet) -> _Tally:
             for sample in stream:
                 tally.samples, end = tally.samples + 1, sample.end
                 tally.present.update(sample.fields.keys())
+                tally.survey.add(sample.key, sample.fields or [""])
                 tally.payload.update({name: len(data) for name, data in sample.fields.items()})
                 if "cls" in sample.fields:
                     tally.labels[-1].append(sample.fields["cls"])
@@ -88,7 +108,9 @@ def _sorted_by_label(runs: list[list[bytes | None]], classes: int) -> bool:
 
 
 def _warnings(shards: ShardSet, tally: _Tally) -> list[str]:
-    table, found = shards.table, []
+    table = shards.table
+    advice = "the source may have been misread; `shardflow write SRC DEST --dry-run` says how it is read"
+    found = [f"{sign}: {advice}" for sign in tally.survey.signs()]
     if not table.indexed:
         found.append("no index: no len(), checksums or elastic resume. `shardflow index` adds one to plain TARs")
     # The last shard is allowed to be small.

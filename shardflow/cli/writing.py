@@ -8,7 +8,19 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from shardflow.cli import common
-from shardflow.cli.common import Anonymous, Endpoint, Join, Limit, Profile, SkipMissing, Sources, View, Workers, plural
+from shardflow.cli.common import (
+    Anonymous,
+    Endpoint,
+    Join,
+    Limit,
+    Profile,
+    Quoting,
+    SkipMissing,
+    Sources,
+    View,
+    Workers,
+    plural,
+)
 from shardflow.errors import ShardflowError
 from shardflow.limits import format_size
 
@@ -47,8 +59,14 @@ def write(
     sources: Annotated[list[str], Argument(metavar="SRC...", help="A folder, table, LMDB, HDF5 file, or TARs.")],
     dest: Annotated[str, Argument(metavar="DEST", help="A folder, local or in object storage.")],
     format: Annotated[str | None, Option(help="folder, csv, tsv, jsonl, parquet, lmdb, hdf5 or tar.")] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="Take only this split, or all to merge them.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say how SRC would be read, and write nothing.")] = False,
     labels: Annotated[
         str | None, Option(help="folders: each top folder is a class. names: cls cells are names.")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        Option(metavar="NAMES", help="The classes in order: another data set, a file of names, a,b or 0..9."),
     ] = None,
     max_bytes: Annotated[str | None, Option(metavar="SIZE", help="End a shard at this size. Default: 256MiB.")] = None,
     max_samples: Annotated[int | None, Option(metavar="N", help="End a shard at this many samples.")] = None,
@@ -60,13 +78,19 @@ def write(
     field: Annotated[
         list[str] | None, Option(metavar="FIELD=COLUMNS", help="Tables: txt=caption, npy=a..d, json=*.")
     ] = None,
-    file: Annotated[list[str] | None, Option(metavar="FIELD=COLUMN", help="Tables: store the files it names.")] = None,
+    file: Annotated[
+        list[str] | None,
+        Option(metavar="FIELD=COLUMN", help="Tables: store the files it names, also as wav=clips/{id}.wav."),
+    ] = None,
     dtype: Annotated[str | None, Option(help="Tables: the type of npy fields. Default: float32.")] = None,
-    no_header: Annotated[bool, Option("--no-header", help="CSV: the columns are 0, 1, 2 and so on.")] = False,
+    header: Annotated[bool | None, Option(help="CSV: with no header, the columns are 0, 1, 2 and so on.")] = None,
+    quoting: Quoting = None,
     delimiter: Annotated[str | None, Option(help="CSV: default, whichever of , ; tab | fits.")] = None,
     encoding: Annotated[str | None, Option(help="CSV and JSON Lines: default, UTF-8.")] = None,
     value_field: Annotated[str | None, Option(metavar="FIELD", help="LMDB: the values' field. Default: bin.")] = None,
-    dataset: Annotated[list[str] | None, Option(metavar="NAME", help="HDF5: take only these data sets.")] = None,
+    dataset: Annotated[
+        list[str] | None, Option(metavar="NAME", help="HDF5: take only these. LMDB: this named database.")
+    ] = None,
     view: View = None,
     join: Join = None,
     errors: Annotated[str, Option(help="raise, or skip to list bad samples and go on.")] = "raise",
@@ -86,6 +110,8 @@ def write(
     \b
     Examples:
       shardflow write photos/ s3://bucket/train --labels folders --max-side 512
+      shardflow write photos/val shards/val --classes shards/train
+      shardflow write hub-download/ shards/ --split train --dry-run
       shardflow write pairs.csv shards/ --file jpg=path --field txt=caption
       shardflow write iris.csv shards/ --no-header --field npy=0..3 --field cls=4
       shardflow write 'old/*.tar.gz' shards/ --shuffle
@@ -93,12 +119,15 @@ def write(
     from shardflow.writer import convert
 
     given = {
+        "split": split,
         "labels": labels,
+        "classes": classes,
         "key": key,
         "fields": common.pairs(field, "--field") or None,
         "files": common.pairs(file, "--file") or None,
         "dtype": dtype,
-        "header": False if no_header else None,
+        "header": header,
+        "quoting": quoting,
         "delimiter": delimiter,
         "encoding": encoding,
         "value_field": value_field,
@@ -123,11 +152,14 @@ def write(
             part=parse_part(part),
             append=append,
             overwrite=overwrite,
+            dry_run=dry_run,
             storage_options=common.storage_options(endpoint, profile, anonymous),
             limits=common.limits(limit),
             **pool,
             **options,
         )
+    if dry_run:
+        return
     rest = f"; skipped {written.skipped:,}" if written.skipped else ""
     rest += "; when all parts are done, run `shardflow merge`" if part and not written.already_done else ""
     _report("nothing to do: it already holds" if written.already_done else "wrote", *written[:3], rest)

@@ -89,7 +89,7 @@ def select(
     most_memory = parse_size(memory, "memory")
     skip_errors = one_of(errors, "errors", ("raise", "skip")) == "skip"
     _refuse_idle("SQL over the samples' own metadata", reads_metadata, join=join, errors=skip_errors)
-    if unknown := options.keys() - {"header", "delimiter", "encoding"}:
+    if unknown := options.keys() - set(tables.READING_OPTIONS):
         raise TypeError(f"select() has no option {min(unknown)!r}")
 
     shards = ShardSet(

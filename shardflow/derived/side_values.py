@@ -21,10 +21,11 @@ from shardflow.fields import base
 from shardflow.progress import progress
 from shardflow.storage import urls
 from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.recognition.names import format_by_name
 from shardflow.writer.side_set import field_name
-from shardflow.writer.sources import check_options, format_by_name
 from shardflow.writer.sources.base import Context, Skip
 from shardflow.writer.sources.columns import Row, RowToSample
+from shardflow.writer.sources.formats import check_options
 from shardflow.writer.sources.tables import Table
 from shardflow.writer.sources.tars import Tars
 
@@ -86,14 +87,16 @@ def open_values(
     if format == "tar" or (not format and _is_shards(side, context)):
         if on != "key":
             raise ValueError("on applies only to tables; shards are matched by their samples' keys")
+        if unknown := options.keys() & {"labels", "classes"}:
+            raise ValueError(f"the option {min(unknown)!r} does not apply to shards that are attached")
         check_options(Tars, "tar", options)
-        tars = Tars(side, context, **options)
+        tars = Tars(side, context._replace(settled=True), **options)
         tars.describe(job)
         keeps_labels = fields is None or fields.get("cls") == "cls"
         taking = _FromShards(fields)
         return Values(tars.name, lambda: taking.batches(tars), taking, tars.classes if keeps_labels else None)
 
-    reading = {name: value for name, value in options.items() if name in ("header", "delimiter", "encoding")}
+    reading = {name: value for name, value in options.items() if name in tables.READING_OPTIONS}
     if unknown := options.keys() - {*reading, "labels", "dtype"}:
         raise ValueError(f"the option {min(unknown)!r} does not apply to a table that is attached")
     table = tables.open_table(side, format, context, reading)
@@ -169,10 +172,9 @@ class _FromTable:
     @staticmethod
     def of(table: Table, classes: list[str] | None) -> "_FromTable":
         load = table.load
-        assert isinstance(load, RowToSample)
         load = replace(load, fields={field_name(field): names for field, names in load.fields.items()})
         if classes:
-            load = replace(load, classes={name: number for number, name in enumerate(classes)})
+            load = replace(load, classes=table.label_numbers(classes))
         lists = list(load.fields.values())
         columns = None if None in lists else list(dict.fromkeys(name for names in lists for name in names or ()))
         single = {field: names[0] for field, names in load.fields.items() if names and len(names) == 1}

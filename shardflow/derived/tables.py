@@ -14,12 +14,16 @@ from shardflow.errors import NotFound, ShardflowError
 from shardflow.fields.encode import encode
 from shardflow.limits import one_of
 from shardflow.storage import urls
-from shardflow.writer.sources import FORMATS, check_options, format_by_name
+from shardflow.writer.recognition.names import TABLES, format_by_name
 from shardflow.writer.sources.base import Context
 from shardflow.writer.sources.columns import resolve
-from shardflow.writer.sources.tables import Csv, NoRows, Parquet, Table, open_file
+from shardflow.writer.sources.formats import FORMATS, check_options
+from shardflow.writer.sources.opening import open_file
+from shardflow.writer.sources.parquet import Parquet
+from shardflow.writer.sources.tables import NoRows, Table
+from shardflow.writer.sources.text_tables import Csv
 
-TABLES = ("parquet", "csv", "tsv", "jsonl")
+READING_OPTIONS = ("header", "delimiter", "quoting", "encoding")
 KEY = "shardflow key"  # a staged table's keys as text, beside the column that they came from
 
 _LARGEST_ROW = 16 << 20  # of the columns that a query mentions

@@ -5,28 +5,31 @@ import itertools
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import orjson
 
 from shardflow.archive.pack import Packed
-from shardflow.errors import ShardflowError
+from shardflow.errors import ShardflowError, printable
 from shardflow.limits import DEFAULT_LIMITS, Limits, MiB, check_int, one_of
 from shardflow.plan import hashing
 from shardflow.progress import progress
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
+from shardflow.writer.classes import class_names
 from shardflow.writer.destination import SKIPPED, Destination, Journal, Part, check_part
 from shardflow.writer.encoding import rekey
 from shardflow.writer.fingerprint import Fingerprint
 from shardflow.writer.function_fingerprint import add_function
 from shardflow.writer.parallel import in_order
 from shardflow.writer.preparing import Prepare
+from shardflow.writer.preview import preview
 from shardflow.writer.sink import Sink, shard_limits
-from shardflow.writer.sources import open_source
 from shardflow.writer.sources.base import Context, Item, Skip, Source
+from shardflow.writer.sources.formats import open_source
 from shardflow.writer.spill import Shuffled
 
 log = logging.getLogger("shardflow")
@@ -64,6 +67,7 @@ def write(
     part: Part | None = None,
     append: bool = False,
     overwrite: bool = False,
+    dry_run: bool = False,
     storage_options: dict[str, Any] | None = None,
     limits: Limits = DEFAULT_LIMITS,
     **options: Any,
@@ -73,12 +77,15 @@ def write(
     `source` is a path or URL (a folder, table, LMDB, HDF5 file or TARs), a map-style dataset, or any iterable.
     `fn` turns each item into a sample, a list of samples, or None to leave it out. `options` belong to the source's
     format; docs/writing.md lists them. After a kill, the same call goes on from the finished shards.
+    `dry_run` prints what the source is taken for and its first sample, and writes nothing.
     """
     sizes, storage, url = shard_limits(max_bytes, max_samples), Storage(storage_options), urls.normalize(dest)
     if quality is not None and (max_side is None or not 1 <= quality <= 100):
         raise ValueError("quality runs from 1 to 100, and applies only with max_side")
     skip_errors = one_of(errors, "errors", ("raise", "skip")) == "skip"
-    reader = open_source(source, format, bool(fn), Context(storage, limits, url, check_part(part), append), options)
+    if options.get("classes") is not None and not isinstance(options["classes"], (list, tuple)):
+        options["classes"] = class_names(options["classes"], storage)
+    reader = open_source(source, format, Context(storage, limits, url, check_part(part), append, bool(fn)), options)
     shuffle = reader.shuffled if shuffle is None else shuffle
     if seed and not shuffle:
         raise ValueError("seed applies only with shuffle")
@@ -90,6 +97,9 @@ def write(
         skip_errors,
         limits,
     )
+    if dry_run:
+        print(*map(printable, preview(reader, reader.numbered(), prepare, strict=True)[0]), sep="\n")
+        return Written(0, 0, 0, 0)
 
     job = Fingerprint()
     job.add((type(reader).__name__, sorted(options.items()), sizes, shuffle, seed, max_side, quality, part and part[1]))
@@ -107,6 +117,11 @@ def write(
                 destination.name,
             )
         return written
+    items = reader.part(*part, spread=shuffle) if part else reader.numbered()
+    if reader.reading:  # also so that a refusal comes before anything is overwritten
+        lines, items = preview(reader, items, replace(prepare, fn=None), strict=False)
+        for line in lines:
+            log.info("%s", line)
     destination.begin(job.outline())
     content = reader.content
     if destination.journal.job != job.hexdigest():
@@ -118,11 +133,11 @@ def write(
         sink = Sink(destination, *sizes)
         try:
             with contextlib.ExitStack() as stack:
-                items, count = _ordered(
-                    reader, destination.journal, hashing.key("write", seed) if shuffle else None, stack
-                )
+                key = hashing.key("write", seed) if shuffle else None
+                items, count = _ordered(reader, items, destination.journal, key, stack)
+                left_out = () if part and part[0] else reader.left_out
                 heavy = bool(fn or max_side) or reader.heavy
-                _Job(content, destination, sink).run(
+                _Job(content, destination, sink, left_out).run(
                     items, count, lambda chunks: in_order(prepare, chunks, workers, heavy, executor)
                 )
         except BaseException:
@@ -179,10 +194,9 @@ def _voice_doubt(name: str, job: Fingerprint, reader: Source, records: list[str]
 
 
 def _ordered(
-    reader: Source, journal: Journal, key: int | None, stack: contextlib.ExitStack
+    reader: Source, items: Iterator[Item], journal: Journal, key: int | None, stack: contextlib.ExitStack
 ) -> tuple[Iterator[Item], int | None]:
     """This part's items in their final order, from where the journal stands, and how many there are in all."""
-    items = reader.part(*journal.part, spread=key is not None) if journal.part else reader.numbered()
     count = None if journal.part else reader.count
     if key is None:
         deque(itertools.islice(items, journal.position), maxlen=0)
@@ -197,7 +211,10 @@ def _ordered(
 class _Job:
     """Feeds items to the workers and their results to the sink, noting at each cut where to go on from."""
 
-    def __init__(self, content: Callable[[], str], destination: Destination, sink: Sink) -> None:
+    def __init__(
+        self, content: Callable[[], str], destination: Destination, sink: Sink, left_out: Sequence[Skip]
+    ) -> None:
+        self._left_out = left_out
         self._content = content
         self._destination = destination
         self._sink = sink
@@ -228,8 +245,7 @@ class _Job:
                     content = self._contents.popleft()
                     for child, output in enumerate(outputs[first_child:], first_child):
                         if isinstance(output, Skip):
-                            self._note("skipped %s: %s", *output)
-                            sink.skipped.append(_json_line(output))
+                            self._skip(output)
                             continue
                         if sink.is_full(output):
                             sink.cut(position=position, child=child, content=content)
@@ -240,7 +256,13 @@ class _Job:
                 advance(len(result))
         if not written and not journal.part:
             raise ShardflowError("the source holds no samples" + (", apart from those skipped" if sink.skipped else ""))
+        for skip in self._left_out:
+            self._skip(skip)
         sink.finish(position=position, child=0, content=self._content())
+
+    def _skip(self, skip: Skip) -> None:
+        self._note("skipped %s: %s", *skip)
+        self._sink.skipped.append(_json_line(skip))
 
     def _distinct(self, packed: Packed) -> Packed:
         key, numbers = packed.key, itertools.count(2)

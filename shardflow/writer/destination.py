@@ -173,7 +173,10 @@ class Destination:
                 f"{self.name}: no manifest lists {strangers[0]}; run `shardflow index` before appending"
             )
         if self.before and self.journal.classes and self.before.classes != self.journal.classes:
-            raise self._refuse("its class names differ from the new data's, so the labels would not agree")
+            raise self._refuse(
+                "its class names differ from the new data's, so the labels would not agree. To use its names, pass "
+                f"--classes {self.name}"
+            )
 
     def _clear(self, keep: set[str], journal: str) -> None:
         """Remove what an overwrite replaces, and what a killed run left of its last shard."""

@@ -9,6 +9,7 @@ from typing import Any
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
+from shardflow.writer.classes import class_names
 from shardflow.writer.destination import Destination, Journal
 from shardflow.writer.encoding import pack_sample
 from shardflow.writer.sink import Sink, shard_limits
@@ -39,14 +40,15 @@ class ShardWriter:
         *,
         max_bytes: int | str | None = None,
         max_samples: int | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Sequence[str] | str | os.PathLike[str] | None = None,
         append: bool = False,
         overwrite: bool = False,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         limits = shard_limits(max_bytes, max_samples)
-        journal = Journal("", classes=None if classes is None else [str(name) for name in classes])
-        destination = Destination(Storage(storage_options), urls.normalize(dest), journal, append, overwrite)
+        storage = Storage(storage_options)
+        journal = Journal("", classes=None if classes is None else class_names(classes, storage))
+        destination = Destination(storage, urls.normalize(dest), journal, append, overwrite)
         destination.begin()
         self._sink = Sink(destination, *limits)
         self._open = weakref.finalize(self, _never_closed, self._sink, destination.name, os.getpid())

@@ -27,7 +27,7 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shards(photos):
     result = cli("write", photos, photos.parent / "shards", "--labels", "folders", "--max-samples", 16)
-    assert result.stdout.startswith("wrote 40 samples in 3 shards") and not result.stderr
+    assert result.stdout.startswith("wrote 40 samples in 3 shards") and "note:" not in result.stderr
     return photos.parent / "shards"
 
 

@@ -3,7 +3,6 @@
 import datetime
 import gzip
 import io
-import json
 import sys
 
 import h5py
@@ -12,39 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import webdataset as wds
 from PIL import Image
 
 import shardflow as sf
-from tests.support.data import damage, ids, jpeg, numbered, picture, plain, saved, tar_bytes, write_tar
-
-
-@pytest.fixture
-def convert(tmp_path_factory):
-    def convert(source, fn=None, decode=True, **options):
-        convert.dest = tmp_path_factory.mktemp("shards")
-        convert.result = sf.write(source, convert.dest, fn, **options)
-        paths = sorted(map(str, convert.dest.glob("*.tar")))
-        theirs = list(wds.DataPipeline(wds.SimpleShardList(paths), wds.tarfile_to_samples()))
-        pipe = sf.shards(convert.dest)
-        assert plain(list(pipe)) == plain(theirs) and len(theirs) == convert.result.samples
-        convert.classes = pipe.classes
-        convert.skipped = [json.loads(line)["name"] for p in convert.dest.glob("*.skipped.jsonl") for line in p.open()]
-        assert len(convert.skipped) == convert.result.skipped
-        return plain(list(pipe.decode() if decode else pipe))
-
-    return convert
-
-
-def files(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(name)
-    return root
-
-
-def layout(samples):
-    return {sample.pop("__key__"): sorted(sample) for sample in samples}
+from tests.support.data import damage, ids, jpeg, numbered, picture, saved, tar_bytes, write_tar
+from tests.support.trees import files, layout
 
 
 def test_a_folder_is_grouped_by_stem(convert, tmp_path):
@@ -187,7 +158,7 @@ def test_parquet(convert, tmp_path):
         table = pa.table({"image": [{"bytes": b"raw", "path": None}], "label": [i], "day": [datetime.date(2020, 1, 2)]})
         pq.write_table(table, tmp_path / f"part-{i}.parquet")
     with pytest.raises(sf.ShardflowError, match=r'row 1, column "image".*--field'):
-        convert(tmp_path)
+        convert(tmp_path, fields={"json": "*"})
     samples = convert(tmp_path / "*.parquet", fields={"bin": "image", "cls": "label", "json": "label,day"})
     assert samples[1] == {"__key__": "000000001", "bin": b"raw", "cls": 1, "json": {"label": 1, "day": "2020-01-02"}}
 

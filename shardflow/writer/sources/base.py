@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from shardflow.errors import NotFound, ShardflowError
@@ -23,14 +23,24 @@ class Skip(NamedTuple):
 
 
 class Context(NamedTuple):
+    """What a source may need to know of the call that reads it."""
+
     storage: Storage
     limits: Limits
     dest: str
     part: tuple[int, int] | None = None
     append: bool = False
+    has_fn: bool = False
+    settled: bool = False  # the caller has said how to read the source, so a doubt is only a warning
+    root: str = ""  # the folder that was named, with its slash
+    split: str | None = None  # one that is to be found inside the source
 
 
 class Source:
+    """Items in a fixed order, each of which becomes a sample."""
+
+    reading = ""  # what a path was taken for, in words
+    left_out: Sequence[Skip] = ()  # files beside the source. They are not items, which would move the default keys
     shuffled = False  # by default
     heavy = False  # `load` is Python work, which threads would not speed up
     classes: list[str] | None = None

@@ -1,131 +1,54 @@
-"""A folder of files: grouped by stem, and labelled by their top folder on request."""
+"""A folder of files as a source."""
 
+import functools
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from shardflow.errors import SampleError, ShardflowError
-from shardflow.fields.base import IMAGE
-from shardflow.limits import Limits, one_of, refusal
-from shardflow.storage.store import as_storage_error
-from shardflow.writer.encoding import safe_key
+from shardflow.limits import Limits, one_of
 from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.recognition import listing
 from shardflow.writer.sources.base import Context, Skip, Source, local_path
-
-_SYSTEM = {"__macosx", "thumbs.db", "desktop.ini"}
-_Files = dict[str, str]  # field -> file name
-
-
-def read_file(path: str, limits: Limits) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) > limits.member:
-                raise SampleError(f"{path}: " + refusal(limits, "member", f"it has {size:,} bytes"))
-            return file.read()
-    except (OSError, ValueError) as error:
-        raise SampleError(f"{path}: {getattr(error, 'strerror', error)}") from None
+from shardflow.writer.sources.opening import read_file
+from shardflow.writer.sources.tree import FileTree, Planned
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _SYSTEM
-
-
-def _split(name: str) -> tuple[str, str]:
-    stem, _, field = name.rpartition(".")
-    if field.lower() == "gz" and "." in stem:
-        stem, _, inner = stem.rpartition(".")
-        field = f"{inner}.gz"
-    return stem, "jpg" if field.lower() == "jpeg" else field.lower()
-
-
-def _group(names: list[str], one_image_each: bool) -> list[tuple[str, _Files]]:
-    stems = {_split(name)[0] for name in names}
-    groups: dict[str, list[_Files]] = defaultdict(lambda: [{}])
-    for name in sorted(names, key=lambda name: (_split(name)[1] not in IMAGE, name)):
-        stem, field = _split(name)
-        # "7.left.png" belongs to "7.cls" if there is such a file. "take 2.0.mp3" is a sample of its own.
-        first, _, middle = stem.partition(".")
-        if middle[:1].isalpha() and first in stems and not (one_image_each and field in IMAGE):
-            stem, field = first, f"{middle.lower()}.{field}"
-        if field in groups[stem][-1] or (one_image_each and field in IMAGE and groups[stem][-1]):
-            groups[stem].append({})
-        groups[stem][-1][field] = name
-    return [(stem, files) for stem in sorted(groups) for files in groups[stem]]
+def _load(root: str, limits: Limits, planned: Planned) -> dict[str, Any]:
+    key, folder, files, label = planned
+    sample = {field: read_file(os.path.join(root, folder, name), limits) for field, name in files.items()}
+    if label is not None and "cls" in sample:
+        raise SampleError(f"{os.path.join(root, folder, files['cls'])}: its folder gives the sample a second label")
+    return {"__key__": key, **sample, **({} if label is None else {"cls": label})}
 
 
 class Folder(Source):
+    """Files that share a stem are one sample. `classes` name the folders, or else the numbers in cls files."""
+
     shuffled = True
 
-    def __init__(self, source: Any, context: Context, *, labels: str | None = None) -> None:
-        self._root, self._dest = local_path(source, "a folder of files"), os.path.realpath(context.dest)
-        if os.path.realpath(self._root) == self._dest:
+    def __init__(
+        self, source: Any, context: Context, *, labels: str | None = None, classes: list[str] | None = None
+    ) -> None:
+        self._root = local_path(source, "a folder of files")
+        dest = os.path.realpath(context.dest)
+        if os.path.realpath(self._root) == dest:
             raise ShardflowError(f"{self._root}: the shards need a folder of their own")
-        if one_of(labels, "labels", (None, "folders")):
-            self.classes = [e.name for e in self._entries(self._root) if e.is_dir() and not _is_hidden(e.name)]
-            if not self.classes:
-                raise ShardflowError(
-                    f"{self._root}: --labels folders needs a subfolder for each class, and there are none"
-                )
-        root, limits = self._root, context.limits
-
-        def load(payload: tuple[str, str, _Files, int | None]) -> dict[str, Any]:
-            key, folder, files, label = payload
-            sample = {field: read_file(os.path.join(root, folder, name), limits) for field, name in files.items()}
-            if label is not None and "cls" in sample:
-                raise SampleError(
-                    f"{os.path.join(root, folder, files['cls'])}: its folder gives the sample a second label"
-                )
-            return {"__key__": key, **sample, **({} if label is None else {"cls": label})}
-
-        self.load = load
-
-    def _entries(self, path: str) -> list[os.DirEntry[str]]:
-        with as_storage_error(path), os.scandir(path) as entries:
-            wanted = (e for e in entries if not e.is_dir() or os.path.realpath(e.path) != self._dest)
-            return sorted(wanted, key=lambda entry: entry.name)
+        self._walk = functools.partial(listing.on_disk, self._root, dest)
+        labelled = bool(one_of(labels, "labels", (None, "folders")))
+        if classes and not labelled:
+            labelled = not any(name.lower().endswith(".cls") for each in self._walk() for name, _ in each.files)
+        self._tree = FileTree(self._root, self._walk, labelled, classes, "--format folder", context)
+        self.classes = self._tree.classes
+        self.load = functools.partial(_load, self._root, context.limits)
+        self.reading = "files, one sample for each stem"
+        if labelled:
+            self.reading = "files, labelled by their folders"
+        elif len(next(self._walk()).subfolders) > 1 and not classes:
+            self.reading += ", without labels (--labels folders takes them from the folders)"
 
     def items(self) -> Iterator[Any]:
-        return self._walk("", None, frozenset())
-
-    def _walk(self, folder: str, label: int | None, parents: frozenset[str]) -> Iterator[Any]:
-        path = os.path.join(self._root, folder)
-        if (real := os.path.realpath(path)) in parents:
-            yield Skip(folder, "a link to a folder that holds it")
-            return
-        names, subfolders = [], []
-        for entry in self._entries(path):
-            if _is_hidden(entry.name):
-                yield Skip(folder + entry.name, "a hidden or system file")
-            elif entry.is_dir():
-                subfolders.append(entry.name)
-            elif not entry.is_file() and not entry.is_symlink():
-                yield Skip(folder + entry.name, "not a regular file")
-            elif not all(_split(entry.name)):
-                yield Skip(folder + entry.name, "no extension to name its field")
-            elif self.classes and label is None:
-                yield Skip(entry.name, "not in a class folder")
-            else:
-                names.append(entry.name)
-        yield from self._samples(folder, names, label)
-        for number, name in enumerate(subfolders):
-            yield from self._walk(
-                f"{folder}{name}/", number if self.classes and not folder else label, parents | {real}
-            )
-
-    def _samples(self, folder: str, names: list[str], label: int | None) -> Iterator[Any]:
-        groups, keys = _group(names, one_image_each=label is not None), set()
-        photos = label is not None and 2 * sum(not IMAGE.keys().isdisjoint(files) for _, files in groups) >= len(groups)
-        for stem, files in groups:
-            if photos and IMAGE.keys().isdisjoint(files):
-                yield from (Skip(folder + name, "not an image, in a folder of images") for name in files.values())
-                continue
-            key, number = safe_key(folder + stem), 1
-            while key in keys:
-                number += 1
-                key = f"{safe_key(folder + stem)}~{number}"
-            keys.add(key)
-            yield key, folder, files, label
+        return self._tree.items(self._walk())
 
     def describe(self, fingerprint: Fingerprint) -> None:
         self.count = 0

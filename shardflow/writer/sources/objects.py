@@ -1,12 +1,15 @@
 """Python objects as sources: a map-style dataset, or any iterable."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardflow.writer.fingerprint import Fingerprint
 from shardflow.writer.sources import pipelines
 from shardflow.writer.sources.base import Context, Item, Source
+
+log = logging.getLogger("shardflow")
 
 _PROBES = 32
 
@@ -21,13 +24,24 @@ def is_map_style(source: Any) -> bool:
     )
 
 
+def _warn_of_other_order(own: Any, given: list[str] | None) -> None:
+    """Other names altogether are only new words for the same numbers."""
+    if isinstance(own, (list, tuple)) and given and own != given:
+        moved = [name for number, name in enumerate(map(str, own)) if given[number : number + 1] != [name]]
+        if shared := set(moved).intersection(given):
+            log.warning("the source has another number for %r than classes= has; fn must renumber cls", min(shared))
+
+
 class Dataset(Source):
+    """Anything with a length and items by number. Workers fetch the items."""
+
     heavy = True
 
     def __init__(self, source: Any, context: Context, *, classes: list[str] | None = None) -> None:
         self._dataset, self.count = source, len(source)
         names = getattr(source, "classes", None) if classes is None else classes  # as torchvision's datasets have
         self.classes = [str(name) for name in names] if isinstance(names, (list, tuple)) else None
+        _warn_of_other_order(getattr(source, "classes", None), self.classes)
         self._in_memory = isinstance(source, (list, tuple))
         if not self._in_memory:
             self.load = source.__getitem__
@@ -56,6 +70,7 @@ class Stream(Source):
         if getattr(source, "_endless", False):
             raise ValueError("the pipeline is endless; end it with take(n)")
         self.classes = None if classes is None else [str(name) for name in classes]
+        _warn_of_other_order(getattr(source, "classes", None), self.classes)
         self._rest = pipelines.items(source, context)
         self._content = Fingerprint()
         self._head = list(map(_own, itertools.islice(self._rest, 1)))

@@ -1,7 +1,9 @@
 """Existing TARs as a source. Without an index, members that belong together are brought together."""
 
 import contextlib
+import functools
 import itertools
+import logging
 import os
 import sqlite3
 import tempfile
@@ -10,16 +12,25 @@ from dataclasses import replace
 from typing import Any
 
 from shardflow.archive.grouping import RESERVED, refuse_large, refuse_special, split_name
-from shardflow.archive.tar import walk
+from shardflow.archive.impostors import LFS_CAUSE, LFS_POINTER
+from shardflow.archive.tar import Member, walk
 from shardflow.catalog.dataset import JoinOption, Location, ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.errors import Failure, SampleError, ShardflowError
-from shardflow.limits import Limits
+from shardflow.limits import Limits, one_of
 from shardflow.plan.split import bounds
 from shardflow.storage import urls
+from shardflow.writer.classes import numbers_of, unknown_class
 from shardflow.writer.encoding import safe_key
 from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.recognition import splits
+from shardflow.writer.recognition.names import media_kind
+from shardflow.writer.recognition.signs import Survey
 from shardflow.writer.sources.base import Context, Item, Skip, Source
+from shardflow.writer.sources.tar_classes import ClassFolders, Place
+from shardflow.writer.sources.tree import refuse_or_warn
+
+log = logging.getLogger("shardflow")
 
 
 def _load(payload: dict[str, Any] | Failure) -> dict[str, Any]:
@@ -27,6 +38,28 @@ def _load(payload: dict[str, Any] | Failure) -> dict[str, Any]:
         raise SampleError(str(payload))
     key = payload["__key__"]
     return payload if safe_key(key) == key.removeprefix("./") else payload | {"__key__": safe_key(key)}
+
+
+def _relabel(classes: list[str], old: list[str] | None, numbers: dict[str, int], payload: Any) -> dict[str, Any]:
+    """A label of the `old` classes gets its number among the new ones. One with no name must be such a number."""
+    sample = _load(payload)
+    place = f'{sample["__url__"]}: sample "{sample["__key__"]}"'
+    try:
+        label = int(sample["cls"])
+    except (KeyError, ValueError):
+        raise SampleError(
+            f"{place} has no number in cls; for class folders inside a TAR, pass --labels folders"
+        ) from None
+    if label < 0:  # unlabelled
+        return sample
+    if label >= len(old or classes) or (old and old[label] not in numbers):
+        raise SampleError(f"{place}: {unknown_class(old[label] if old and label < len(old) else label, classes)}")
+    return sample | {"cls": numbers[old[label]]} if old else sample
+
+
+def _by_first_dot(member: str) -> Place | str:
+    parts = split_name(member)
+    return (*parts, None) if parts else "a member that readers ignore"
 
 
 class Tars(Source):
@@ -39,6 +72,8 @@ class Tars(Source):
         source: Any,
         context: Context,
         *,
+        labels: str | None = None,
+        classes: list[str] | None = None,
         missing: str = "raise",
         view: Location | None = None,
         join: JoinOption = None,
@@ -59,6 +94,36 @@ class Tars(Source):
         self._numbers = range(len(self._portions.shards if self._portions else table.shards))
         self.classes = self._set.classes
         self.count = int(self._set.item_counts.sum()) if table.indexed else None
+        self._context = context
+        self._survey = Survey()  # of the shards that have been regrouped
+        self._has_warned = False
+        self._folders: ClassFolders | None = None
+        self.reading = f"the samples in {len(table.shards):,} TAR{'s' * (len(table.shards) != 1)}"
+        if one_of(labels, "labels", (None, "folders")):
+            self._label_by_folders(classes)
+        elif classes:
+            if self._set.classes_differ:
+                raise ShardflowError(f"{self.name}: its data sets differ in classes; write each, with --append")
+            old = None if self.classes == classes else self.classes
+            self.load = functools.partial(_relabel, classes, old, numbers_of(classes) if old else {})
+            self.classes = classes
+
+    def _label_by_folders(self, classes: list[str] | None) -> None:
+        shards = [urls.redact(shard.url) for shard in self._set.table.shards]
+        if self._set.view or self._set.sides or any(urls.scheme(shard) == "pipe" for shard in shards):
+            raise ValueError("--labels folders reads the TARs twice and whole, so it takes no view, join or pipe")
+        self._portions = None
+        self.count = None
+        self._folders = ClassFolders(
+            self.name, shards, lambda number: (member[0] for member in self._members(number)), classes, self._context
+        )
+        self.classes = self._folders.classes
+        self.shuffled = True
+        self.reading += ", labelled by their folders"
+
+    def _members(self, number: int) -> Iterator[Member]:
+        with self._fetcher.readers[0].open(number) as stream:
+            yield from walk(stream, urls.redact(self._set.table.shards[number].url), self._set.limits)
 
     def items(self) -> Iterator[Any]:
         return self._of(self._numbers)
@@ -84,25 +149,57 @@ class Tars(Source):
         """Payloads wait in a temporary file and their names in a temporary database, so memory stays flat."""
         shard = urls.redact(self._set.table.shards[number].url)
         with tempfile.TemporaryFile() as file, contextlib.closing(sqlite3.connect("")) as database:
-            database.execute("CREATE TABLE members (key BLOB, run, field BLOB, at, size)")
-            previous, run, at = None, 0, 0
-            with self._fetcher.readers[0].open(number) as stream:
-                for member in walk(stream, shard, self._set.limits):
-                    if not (parts := split_name(member[0])):
-                        yield Skip(f"{shard}: {member[0]}", "a member that readers ignore")
-                        continue
-                    if member[4]:
-                        raise refuse_special(shard, member)
-                    previous, run = parts[0], run + (parts[0] != previous)
-                    row = os.fsencode(parts[0]), run, os.fsencode(parts[1]), at, len(member[3])
-                    database.execute("INSERT INTO members VALUES (?, ?, ?, ?, ?)", row)
-                    at += file.write(member[3])
+            database.execute("CREATE TABLE members (key BLOB, run, field BLOB, at, size, label)")
+            place_of = self._folders.places(number) if self._folders else _by_first_dot
+            previous = None
+            run = 0
+            at = 0
+            for member in self._members(number):
+                place = place_of(member[0])
+                if isinstance(place, str):
+                    yield Skip(f"{shard}: {member[0]}", place)
+                    continue
+                if member[4]:
+                    raise refuse_special(shard, member)
+                if member[3].startswith(LFS_POINTER) and media_kind(place[1]):
+                    raise ShardflowError(f"{shard}: {member[0]}: {LFS_CAUSE}")
+                run += place[0] != previous
+                previous = place[0]
+                row = os.fsencode(place[0]), run, os.fsencode(place[1]), at, len(member[3]), place[2]
+                database.execute("INSERT INTO members VALUES (?, ?, ?, ?, ?, ?)", row)
+                at += file.write(member[3])
             file.flush()
-            rows = database.execute(
-                "SELECT *, min(rowid) OVER (PARTITION BY key) AS first FROM members ORDER BY first, rowid"
+            survey = None if self._folders else self._judge(shard, database)
+            for key, rows in _by_key(database):
+                if survey and (reason := survey.why_stray(key, _fields(rows))):
+                    yield from (Skip(f"{shard}: {key}.{field}", reason) for field in _fields(rows))
+                    continue
+                for sample in _samples(shard, key, iter(rows), file.fileno(), self._set.limits):
+                    yield _labelled(sample, rows[0][5])
+
+    def _judge(self, shard: str, database: sqlite3.Connection) -> Survey:
+        """Any archive can be read as samples, so look for signs that this one was not made of them."""
+        own = Survey()
+        every = self._survey
+        folders = set()
+        for key, rows in _by_key(database):
+            fields = _fields(rows)
+            own.add(key, fields)
+            every.add(key, fields)
+            folders.add(key.rpartition("/")[0])
+            if len(fields) == 1 and media_kind(fields[0]):
+                every.add_media_name(key)
+        doubt = every.containers() or every.many_fields() or every.left_apart(False) or every.halves()
+        doubt = doubt or every.whole_sets()
+        if doubt and not self._has_warned:
+            refuse_or_warn(
+                shard, f"{doubt}. To have it read as a folder, unpack the TAR", "--format tar", self._context
             )
-            for key, members in itertools.groupby(rows, lambda row: os.fsdecode(row[0])):
-                yield from _samples(shard, key, members, file.fileno(), self._set.limits)
+            self._has_warned = True
+        named = sorted(filter(None, set(map(splits.keyword, folders))))
+        if len(named) > 1 and all(map(splits.keyword, folders - {""})):
+            log.warning("%s: its folders %s look like splits, and are merged", shard, ", ".join(named))
+        return own
 
     def describe(self, fingerprint: Fingerprint) -> None:
         table = self._set.table
@@ -116,6 +213,23 @@ class Tars(Source):
                 fingerprint.add(
                     shard.url if urls.scheme(shard.url) == "pipe" else self._set.storage.info(shard.url).version
                 )
+
+
+def _by_key(database: sqlite3.Connection) -> Iterator[tuple[str, list[Any]]]:
+    rows = database.execute("SELECT *, min(rowid) OVER (PARTITION BY key) AS first FROM members ORDER BY first, rowid")
+    return ((key, list(members)) for key, members in itertools.groupby(rows, lambda row: os.fsdecode(row[0])))
+
+
+def _fields(rows: list[Any]) -> list[str]:
+    return list(dict.fromkeys(os.fsdecode(row[2]) for row in rows))
+
+
+def _labelled(sample: dict[str, Any] | Failure, label: int | None) -> dict[str, Any] | Failure:
+    if label is None or isinstance(sample, Failure):
+        return sample
+    if "cls" in sample:
+        return Failure(sample["__url__"], sample["__key__"], "cls", "its folder gives the sample a second label")
+    return sample | {"cls": label}
 
 
 def _samples(shard: str, key: str, members: Iterator[Any], file: int, limits: Limits) -> Iterator[Any]:

@@ -1,0 +1,80 @@
+"""Opening the files of a source, with messages that name the cause."""
+
+import contextlib
+import io
+import os
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import fsspec
+
+from shardflow.archive.compression import DAMAGE
+from shardflow.archive.impostors import LFS_CAUSE, LFS_POINTER, other_content
+from shardflow.archive.zstandard import zstd
+from shardflow.errors import SampleError, ShardflowError
+from shardflow.limits import Limits, refusal
+from shardflow.storage import urls
+from shardflow.storage.store import Storage, as_storage_error
+
+ENCODING_ADVICE = "save it as UTF-8, or name a table's encoding, such as --encoding cp1252 or --encoding utf-16"
+
+_LONG_WINDOW = 31  # corpora are packed with `zstd --long=31`, which the decompressor refuses by default
+
+
+def not_text(encoding: str) -> str:
+    return f"not {encoding.removesuffix('-sig')} text; {ENCODING_ADVICE}"
+
+
+def read_file(path: str, limits: Limits) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) > limits.member:
+                raise SampleError(f"{path}: " + refusal(limits, "member", f"it has {size:,} bytes"))
+            data = file.read()
+    except (OSError, ValueError) as error:
+        raise SampleError(f"{path}: {getattr(error, 'strerror', error)}") from None
+    if data.startswith(LFS_POINTER):
+        raise SampleError(f"{path}: {LFS_CAUSE}")
+    return data
+
+
+def unreadable(storage: Storage, url: str, kind: str, error: Exception) -> ShardflowError:
+    """For a file that its library has refused."""
+    with storage.open(url) as file:
+        head = file.read(512)
+    cause = other_content(head) if head else "it is empty"
+    return ShardflowError(f"{urls.redact(url)}: cannot be read as {kind}: {cause or error}")
+
+
+def _unpacked(file: Any, name: str) -> Any:
+    if name.lower().endswith((".zst", ".zstd")):
+        return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: _LONG_WINDOW})
+    compression = fsspec.utils.infer_compression(name)
+    if compression == "zip" and len(zipfile.ZipFile(file).namelist()) != 1:
+        raise ShardflowError(f"{name}: this ZIP file does not hold just one table; unpack it first")
+    return fsspec.compression.compr[compression](file, mode="r") if compression else file
+
+
+@contextlib.contextmanager
+def open_file(storage: Storage, url: str, mode: str = "rb", **text: Any) -> Iterator[Any]:
+    """Unpacked, if its name says that it is compressed."""
+    name = urls.redact(url)
+    size = storage.info(url).size  # also for its plain words about a file that is missing or denied
+    if size and size < 1024 and storage.read_range(url, 0, size).startswith(LFS_POINTER):
+        raise ShardflowError(f"{name}: {LFS_CAUSE}")
+    options = storage.options_for(url)
+    fs, path = (fsspec.filesystem("file"), url) if urls.scheme(url) == "file" else fsspec.url_to_fs(url, **options)
+    with as_storage_error(name), fs.open(path, "rb") as stored:
+        file = None
+        try:
+            file = _unpacked(stored, name)
+            yield io.TextIOWrapper(file, **text) if mode == "rt" else file
+        except EOFError:
+            raise ShardflowError(f"{name}: the compressed data is cut short") from None
+        except (*DAMAGE, zipfile.BadZipFile) as error:
+            if file is stored or getattr(error, "errno", None):
+                raise
+            raise ShardflowError(f"{name}: the data is damaged, or not compressed as its name says ({error})") from None
+        except UnicodeError:
+            raise ShardflowError(f"{name}: this is {not_text(text['encoding'])}") from None

@@ -1,0 +1,38 @@
+"""Folders as data sets are shipped, for the writer to read."""
+
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def files(root, *names):
+    """Each holds its own name."""
+    return tree(root, {name: name for name in names})
+
+
+def tree(root, contents):
+    for name, content in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def layout(samples):
+    return {sample.pop("__key__"): sorted(sample) for sample in samples}
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def parquet(class_names=None, **columns):
+    """`class_names` are those of the column "label", stored as the Hub does."""
+    table = pa.table(columns)
+    if class_names:
+        features = {"label": {"names": class_names, "_type": "ClassLabel"}}
+        table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer)
+    return buffer.getvalue()

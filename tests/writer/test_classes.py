@@ -1,0 +1,146 @@
+"""Labels that agree between splits."""
+
+import gzip
+
+import pytest
+
+import shardflow as sf
+from tests.support.data import tar_bytes
+from tests.support.ranks import cli
+from tests.support.trees import files, tree
+
+ANIMALS = ["train/ant/1.jpg", "train/bee/1.jpg", "train/cow/1.jpg", "val/ant/2.jpg", "val/cow/2.jpg"]
+ALL = ["ant", "bee", "cow"]
+
+
+def labels(samples):
+    return {sample["__key__"]: int(sample["cls"]) for sample in samples}
+
+
+def tar(*names):
+    return tar_bytes([(name, name.encode()) for name in names])
+
+
+@pytest.fixture
+def animals(tmp_path):
+    files(tmp_path, *ANIMALS)
+    for split in ("train", "val"):
+        sf.write(tmp_path / split, tmp_path / f"{split}-shards", labels="folders")
+    return tree(tmp_path, {"names.txt": "\ufeffant\r\nbee\r\ncow\r\n\r\n"})
+
+
+@pytest.mark.parametrize(
+    "given", [ALL, "ant, bee,cow", "train-shards", "train-shards/shardflow.json", "train", "names.txt"]
+)
+def test_classes_come_from_a_list_or_another_data_set(convert, animals, monkeypatch, given):
+    monkeypatch.chdir(animals)
+    assert labels(convert("val", decode=False, classes=given)) == {"ant/2": 0, "cow/2": 2}
+    assert convert.classes == ALL
+
+
+def test_the_cli_takes_classes_and_a_split(animals):
+    source = files(animals / "both", *ANIMALS)
+    cli("write", source, animals / "out", "--split", "val", "--classes", animals / "train-shards")
+    assert labels(sf.shards(animals / "out")) == {"val/ant/2": 0, "val/cow/2": 2}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [(["ant", "bee"], "'cow' is not among"), (["ant", "cow", "ant"], "twice"), ("nowhere", "no such data set")],
+)
+def test_classes_that_do_not_fit_are_refused(convert, animals, given, message):
+    with pytest.raises(sf.ShardflowError, match=message):
+        convert(animals / "val", classes=given)
+
+
+def test_shards_and_tables_are_renumbered(convert, animals):
+    assert labels(convert(animals / "val-shards", decode=False, classes=ALL)) == {"ant/2": 0, "cow/2": 2}
+    path = tree(animals, {"a.csv": "k,name,number\na,cow,2\nb,ant,0\n"}) / "a.csv"
+    for column in ("name", "number"):
+        assert labels(convert(path, key="k", fields={"cls": column}, classes=ALL)) == {"a": 2, "b": 0}
+        with pytest.raises(sf.ShardflowError, match=r"row 1.*is not among"):
+            convert(path, fields={"cls": column}, classes=["ant", "bee"])
+
+
+def test_a_shard_writer_takes_another_data_sets_classes(animals):
+    with sf.ShardWriter(animals / "out", classes=animals / "train-shards") as out:
+        out.write({"__key__": "a", "cls": 2})
+    assert sf.shards(animals / "out").classes == ALL
+
+
+def test_joining_or_mixing_sets_whose_lists_differ_warns(animals, caplog):
+    train = animals / "train-shards"
+    sf.write(animals / "val", animals / "agreeing", classes=train)
+    sf.shards([train, animals / "agreeing"])
+    sf.mix({"a": sf.shards(train), "b": sf.shards(animals / "agreeing")})
+    assert "differ" not in caplog.text
+    sf.shards([train, animals / "val-shards"])
+    assert f"the label 1 is 'bee' in {train}, and 'cow' in" in caplog.text
+    sf.mix({"first": sf.shards(train), "second": sf.shards(animals / "val-shards")})
+    assert """'bee' in the source "first", and 'cow' in the source "second\"""" in caplog.text
+
+
+def test_a_dataset_with_its_own_numbers_is_warned_of(convert, caplog):
+    class Val(list):
+        classes = ("ant", "cow")
+
+    convert(Val([{"cls": 1}]), classes=ALL)
+    assert "another number for 'cow'" in caplog.text
+
+
+def test_folders_named_by_numbers_get_a_note(convert, tmp_path, caplog):
+    files(tmp_path, *(f"{number}/a.jpg" for number in range(11)))
+    assert labels(convert(tmp_path, decode=False, labels="folders"))["10/a"] == 2
+    assert "the folder 10 gets the label 2; --classes 0..10" in caplog.text
+    assert labels(convert(tmp_path, decode=False, classes="0..10"))["10/a"] == 10
+
+
+def test_system_folders_and_annotations_are_no_classes_or_samples(convert, tmp_path):
+    strays = ["@eaDir/a.jpg", "__pycache__/a.pyc", "ant/@eaDir/1.jpg/thumb.jpg", "ant/ant_boxes.txt"]
+    files(tmp_path, "ant/images/1.jpg", "cow/images/1.jpg", *strays)
+    assert labels(convert(tmp_path, decode=False, labels="folders")) == {"ant/images/1": 0, "cow/images/1": 1}
+    assert sorted(convert.skipped) == ["@eaDir", "__pycache__", "ant/@eaDir", "ant/ant_boxes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (ANIMALS, "splits.*--split train"),
+        (["flowers/rose/1.jpg", "flowers/tulip/1.jpg"], "do not look like classes"),
+        (["images/pie/1.jpg", "meta/classes.txt"], "do not look like classes"),
+        (["ill/1.png", "ill/1_mask.png", "well/2.png", "well/2_mask.png"], "parts of one sample"),
+    ],
+)
+def test_folders_that_are_not_classes_are_refused(convert, tmp_path, names, message):
+    with pytest.raises(sf.ShardflowError, match=message):
+        convert(files(tmp_path, *names), labels="folders")
+
+
+def test_train_and_mask_may_be_classes(convert, tmp_path):
+    files(tmp_path, "train/1.jpg", "mask/mask_1.jpg", "car/1.jpg")
+    assert len(convert(tmp_path, decode=False, labels="folders")) == 3
+
+
+TARS_OF_CLASSES = {
+    "plain": {"a.tar": tar("cow/cow.1.JPEG", "ant/ant.1.jpg", "cow/._x.jpg")},
+    "wrapped": {"a.tgz": gzip.compress(tar("./set/cow/cow.1.jpg", "./set/LICENSE.txt", "./set/ant/ant.1.jpg"))},
+    "one for each class": {"ant.tar": tar("ant.1.jpg", "notes"), "cow.tar": tar("cow.1.jpg")},
+    "in class folders": {"ant/0.tar": tar("ant.1.jpg", "notes"), "cow/0.tar": tar("cow.1.jpg")},
+}
+
+
+@pytest.mark.parametrize("name", TARS_OF_CLASSES)
+def test_class_folders_inside_tars_give_labels(convert, tmp_path, name):
+    samples = convert(tree(tmp_path, TARS_OF_CLASSES[name]), decode=False, labels="folders")
+    assert labels(samples) == {"ant/ant_1": 0, "cow/cow_1": 1}
+    assert all("jpg" in sample for sample in samples)
+    assert convert.classes == ["ant", "cow"] and len(convert.skipped) == 1
+
+
+def test_splits_inside_a_tar(convert, tmp_path):
+    path = tree(tmp_path, {"a.tar": tar(*(f"set/{name}" for name in ANIMALS))}) / "a.tar"
+    with pytest.raises(sf.ShardflowError, match="--split train"):
+        convert(path, labels="folders")
+    samples = convert(path, decode=False, labels="folders", split="val", classes=ALL)
+    assert labels(samples) == {"val/ant/2": 0, "val/cow/2": 2}
+    assert len(convert.skipped) == 3
