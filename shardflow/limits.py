@@ -48,7 +48,7 @@ class Limits:
 
     header: int = MiB  # a TAR's extended header or long name
     member: int = 2 * GiB  # one file in a TAR, and the files of one sample that is read without an index
-    unpacked: int = GiB  # a .gz, .npz, .pth or audio field, once unpacked
+    unpacked: int = GiB  # a .gz, .zst, .npz, .pth or audio field, once unpacked
     pixels: int = 200_000_000  # one image
     shards: int = 2_000_000  # names that a brace pattern expands to
     index: int = GiB  # one manifest or .sfi file

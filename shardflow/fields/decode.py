@@ -4,15 +4,15 @@ import bz2
 import codecs
 import contextlib
 import functools
-import gzip
 import io
+import itertools
 import json
 import lzma
 import math
 import pickle
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgpack
@@ -24,11 +24,12 @@ from shardflow.archive.slices import Slices
 from shardflow.errors import ShardflowError
 from shardflow.fields import base
 from shardflow.fields.base import Decoder, Seeds, Simple
+from shardflow.fields.compressed import DEFLATE_RATIO, decompress, inner_field
 from shardflow.fields.images import Decode
 from shardflow.limits import DEFAULT_LIMITS, Limits, refusal
 
 _DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
-_DEFLATE_RATIO = 1032  # the most that deflated bytes can grow
+_BOM = "\ufeff"
 _RECORDING_RATIO = 512  # as float32, Opus at its lowest bit rate grows this much; silent FLAC grows far more
 _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
 
@@ -37,12 +38,20 @@ class NeedsPickle(ShardflowError):
     """The field can only be decoded by unpickling, which the caller has not allowed."""
 
 
-class _Text(Simple):
+class _Text(Decoder):
+    """UTF-8, without the byte order mark that some editors put first."""
+
+    def one(self, data: bytes, seed: int, limits: Limits) -> Any:
+        return data.decode().removeprefix(_BOM)
+
     def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
-        if isinstance(datas, Slices):
-            with contextlib.suppress(UnicodeDecodeError):
-                return datas.texts(), {}
-        return super().column(datas, seeds, limits)
+        try:
+            texts = datas.texts() if isinstance(datas, Slices) else list(map(bytes.decode, datas))
+        except UnicodeDecodeError:
+            return super().column(datas, seeds, limits)
+        if max(texts, default="") >= _BOM:  # the quickest way to learn that none starts with it
+            texts = list(map(str.removeprefix, texts, itertools.repeat(_BOM)))
+        return texts, {}
 
 
 def _may_overflow(text: bytes) -> bool:
@@ -166,25 +175,17 @@ class _Npz(Decoder):
             }
 
 
-def gunzip(data: bytes, limits: Limits) -> bytes:
-    # The trailer states the size, which refuses an honest file at once. It may lie, so the reads count too.
-    stated, parts, size = int.from_bytes(data[-4:], "little"), [], 0
-    with gzip.open(io.BytesIO(data)) as file:
-        while part := file.read(1 << 20):
-            parts.append(part)
-            size += len(part)
-            if size > limits.unpacked or (len(parts) > 1 and limits.unpacked < stated <= _DEFLATE_RATIO * len(data)):
-                raise ValueError(refusal(limits, "unpacked", "it unpacks to too many bytes"))
-    return b"".join(parts)
+class _Compressed(Decoder):
+    """A `.gz` or `.zst` field: unpacked, and then decoded as the rest of its name says."""
 
-
-class _Gzip(Decoder):
-    def __init__(self, inner: Decoder | None) -> None:
+    def __init__(self, field: str, inner: Decoder | None) -> None:
+        self._field = field
         self._inner = inner or Simple(bytes)
-        self.tensors, self.objects = self._inner.tensors, self._inner.objects
+        self.tensors = self._inner.tensors
+        self.objects = self._inner.objects
 
     def one(self, data: bytes, seed: int, limits: Limits) -> Any:
-        return self._inner.one(gunzip(data, limits), seed, limits)
+        return self._inner.one(decompress(self._field, data, limits), seed, limits)
 
 
 class _Torch(Decoder):
@@ -197,12 +198,27 @@ class _Torch(Decoder):
         import torch
 
         # Listing the members is slow beside loading a small tensor, which cannot deflate past the limit anyway.
-        if len(data) * _DEFLATE_RATIO > limits.unpacked and data.startswith(b"PK\3\4"):
+        if len(data) * DEFLATE_RATIO > limits.unpacked and data.startswith(b"PK\3\4"):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 size = sum(member.file_size for member in archive.infolist())
             if size > len(data):
                 _check_unpacked(size, limits)
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not self._allow_pickle)
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key
+
+
+def _with_tuple_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {_hashable(key): value for key, value in pairs}
+
+
+def _msgpack(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data, strict_map_key=False)
+    except TypeError:  # a tuple is stored as a list, which cannot be a key
+        return msgpack.unpackb(data, strict_map_key=False, object_pairs_hook=_with_tuple_keys)
 
 
 def _tenbin(data: bytes) -> Any:
@@ -242,13 +258,13 @@ def _refuse_pickle(data: bytes) -> Any:
 def decoder_for(field: str, allow_pickle: bool = False) -> Decoder | None:
     """None where the extension is unknown, and the field stays bytes."""
     extension = base.extension(field)
-    if extension == "gz":
-        return _Gzip(decoder_for(field.rpartition(".")[0], allow_pickle))
+    if extension in base.COMPRESSED:
+        return _Compressed(field, decoder_for(inner_field(field), allow_pickle))
     decoders: dict[str, Decoder] = {
-        **dict.fromkeys(base.TEXT, _Text(bytes.decode)),
+        **dict.fromkeys(base.TEXT, _Text()),
         **dict.fromkeys(base.INTEGER, Simple(int)),
         **dict.fromkeys(base.JSON, _Json()),
-        **dict.fromkeys(base.MSGPACK, Simple(functools.partial(msgpack.unpackb, strict_map_key=False), objects=True)),
+        **dict.fromkeys(base.MSGPACK, Simple(_msgpack, objects=True)),
         **dict.fromkeys(base.TENBIN, Simple(_tenbin)),
         **dict.fromkeys(base.PICKLE, Simple(pickle.loads if allow_pickle else _refuse_pickle)),
         **dict.fromkeys(base.AUDIO, _Audio()),

@@ -1,6 +1,5 @@
 """Encoding a value by its field's extension."""
 
-import gzip
 import io
 import json
 import numbers
@@ -16,6 +15,7 @@ import orjson
 from PIL import Image
 
 from shardflow.fields import base
+from shardflow.fields.compressed import compress, inner_field
 
 _AUDIO_BLOCK = 1 << 14  # frames; the Vorbis encoder puts what it is given on the stack, and a long clip overflows that
 
@@ -154,9 +154,8 @@ def encode(field: str, value: Any) -> bytes:
     if encoder := _ENCODERS.get(field) or _ENCODERS.get(base.extension(field)):
         return encoder(value)
     extension = base.extension(field)
-    if extension == "gz":
-        packed = gzip.compress(encode(field.rpartition(".")[0], value), 6, mtime=0)
-        return packed[:9] + b"\xff" + packed[10:]  # the system byte differs between Python versions
+    if extension in base.COMPRESSED:
+        return compress(field, encode(inner_field(field), value))
     if extension in base.AUDIO:
         return _audio(value, extension)
     if extension in base.IMAGE:

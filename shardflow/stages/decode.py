@@ -14,8 +14,9 @@ from shardflow.batches import columns
 from shardflow.batches.columns import Column, Objects, Stack
 from shardflow.catalog.dataset import field_names
 from shardflow.errors import ShardflowError
-from shardflow.fields.base import Decoder, extension
-from shardflow.fields.decode import decoder_for, gunzip
+from shardflow.fields.base import COMPRESSED, Decoder, extension
+from shardflow.fields.compressed import decompress, inner_field
+from shardflow.fields.decode import decoder_for
 from shardflow.graph.segment import (
     Bad,
     Context,
@@ -139,8 +140,9 @@ class Decode(Stage):
         return values, removed
 
     def _offer(self, name: str, context: Context, data: bytes) -> Any:
-        if extension(name) == "gz":
-            name, data = name[:-3], gunzip(data, context.limits)
+        if extension(name) in COMPRESSED:
+            data = decompress(name, data, context.limits)
+            name = inner_field(name)
         name = "." + name
         for handler in self.handlers:
             result = handler(name, data)
