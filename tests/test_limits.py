@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shardflow as sf
+from shardflow.archive.zstandard import zstd
 from shardflow.fields import decode
 from shardflow.fields.encode import encode
 from tests.support.data import numbered, tar_bytes
@@ -37,6 +38,12 @@ def deflated_pth():
         return zipped({name: archive.read(name) for name in archive.namelist()})
 
 
+def streamed_zstd(size):
+    """With no size in its header."""
+    compressor = zstd.ZstdCompressor()
+    return compressor.compress(bytes(size)) + compressor.flush()
+
+
 def silence(field):
     return encode(field, (np.zeros((2, 600_000), np.float32), 48_000))
 
@@ -45,6 +52,9 @@ FIELDS = {
     "deflated npz": ("npz", lambda: understated_npz(zipfile.ZIP_DEFLATED)),
     "bzip2 npz": ("npz", lambda: understated_npz(zipfile.ZIP_BZIP2)),
     "lzma npz": ("npz", lambda: understated_npz(zipfile.ZIP_LZMA)),
+    "zst": ("bin.zst", lambda: zstd.compress(bytes(LARGE))),
+    "streamed zst": ("bin.zst", lambda: streamed_zstd(LARGE)),
+    "zst of many frames": ("bin.zst", lambda: streamed_zstd(LARGE // 64) * 64),
     "pth": ("pth", deflated_pth),
     "flac": ("flac", lambda: silence("flac")),
     "ogg": ("ogg", lambda: silence("ogg")),

@@ -30,6 +30,7 @@ from shardflow.limits import DEFAULT_LIMITS, Limits, refusal
 
 _DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
 _BOM = "\ufeff"
+_SHORT_TEXT = 500  # characters
 _RECORDING_RATIO = 512  # as float32, Opus at its lowest bit rate grows this much; silent FLAC grows far more
 _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
 
@@ -49,7 +50,8 @@ class _Text(Decoder):
             texts = datas.texts() if isinstance(datas, Slices) else list(map(bytes.decode, datas))
         except UnicodeDecodeError:
             return super().column(datas, seeds, limits)
-        if max(texts, default="") >= _BOM:  # the quickest way to learn that none starts with it
+        # Among short texts, one search is far quicker than a call for each.
+        if texts and (len(texts[0]) > _SHORT_TEXT or _BOM in "".join(texts)):
             texts = list(map(str.removeprefix, texts, itertools.repeat(_BOM)))
         return texts, {}
 

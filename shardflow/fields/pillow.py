@@ -55,7 +55,7 @@ def orient(image: Any, exif: bool) -> Any:
     return image.transpose(_UPRIGHT[orientation if exif else _INVERSE.get(orientation, orientation)])
 
 
-def _is_deep(image: Any) -> bool:
+def is_deep(image: Any) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
@@ -72,7 +72,7 @@ def whole(data: bytes, mode: str | None, exif: bool, limits: Limits) -> np.ndarr
     source = open_image(data, limits)
     low_bytes = source.format == "PNG" and mode != "L" and _LOW_BYTES.get(source.tile[0][3])
     image = orient(source, exif)
-    if _is_deep(image):
+    if is_deep(image):
         pixels = np.asarray(image)
         if image.mode.startswith("I;16") or (image.mode == "I" and source.format != "TIFF"):
             pixels = pixels.astype(np.uint16)
