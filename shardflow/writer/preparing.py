@@ -1,25 +1,22 @@
 """The part of a write that workers do: from a source's items to packed samples."""
 
-import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
 from shardflow.archive.pack import Packed
 from shardflow.errors import SampleError, annotate
-from shardflow.fields import base, pillow
-from shardflow.fields.encode import encode
 from shardflow.limits import Limits
 from shardflow.pools.threads import Report
 from shardflow.writer.encoding import pack_sample
+from shardflow.writer.shrinking import Shrinker
 from shardflow.writer.sources.base import Item, Skip
 
 
 @dataclass
 class Prepare:
+    """Loads items, passes them through `fn`, shrinks their images, and packs the samples."""
+
     load: Callable[[Any], Any] | None
     fn: Callable[[Any], Any] | None
     max_side: int | None
@@ -63,33 +60,6 @@ class Prepare:
         if not isinstance(sample, Mapping):
             raise TypeError(f"samples must be dicts of fields, not {type(sample).__name__}; pass an fn that makes one")
         sample = {"__key__": key, **sample}
-        for field in sample if self.max_side else ():
-            if isinstance(field, str) and base.extension(field) in base.IMAGE:
-                try:
-                    sample[field] = self._shrink(encode(field, sample[field]), base.IMAGE[base.extension(field)])
-                except Exception as error:
-                    raise SampleError(f'sample "{sample["__key__"]}", field "{field}": {base.cause(error)}') from None
+        if self.max_side:
+            Shrinker(self.max_side, self.quality, self.limits).shrink_sample(sample)
         return pack_sample(sample)
-
-    def _shrink(self, data: bytes, image_format: str) -> bytes:
-        """An image that is small enough keeps its bytes. A larger one keeps its EXIF, so that it reads the same way."""
-        assert self.max_side
-        source = pillow.open_image(data, self.limits)
-        if max(source.size) <= self.max_side:
-            source.load()
-            return data
-        options = {name: source.info[name] for name in ("exif", "icc_profile") if source.info.get(name)}
-        size = tuple(max(1, round(side * self.max_side / max(source.size))) for side in source.size)
-        source.draft(None, (2 * size[0], 2 * size[1]))
-        if source.mode.startswith("I;16") and image_format != "JPEG":
-            image = Image.fromarray(
-                np.asarray(source.convert("F").resize(size, Image.Resampling.BILINEAR)).astype(np.uint16)
-            )
-        else:
-            image = source if image_format != "JPEG" or source.mode == "L" else pillow.to_8_bits(source, "RGB")
-            image = image.resize(size, Image.Resampling.LANCZOS)  # Pillow keeps a palette's values by itself
-        if source.mode == "CMYK":
-            options.pop("icc_profile", None)
-        buffer = io.BytesIO()
-        image.save(buffer, image_format, **options, **({} if image_format == "TIFF" else {"quality": self.quality}))
-        return buffer.getvalue()
