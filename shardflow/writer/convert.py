@@ -76,7 +76,7 @@ def write(
 
     `source` is a path or URL (a folder, table, LMDB, HDF5 file or TARs), a map-style dataset, or any iterable.
     `fn` turns each item into a sample, a list of samples, or None to leave it out. `options` belong to the source's
-    format; docs/writing.md lists them. After a kill, the same call goes on from the finished shards.
+    format; docs/sources.md lists them. After a kill, the same call goes on from the finished shards.
     `dry_run` prints what the source is taken for and its first sample, and writes nothing.
     """
     sizes, storage, url = shard_limits(max_bytes, max_samples), Storage(storage_options), urls.normalize(dest)

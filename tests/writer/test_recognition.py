@@ -250,7 +250,7 @@ def test_a_path_may_be_built_from_cells(convert, tmp_path):
     tree(tmp_path, named("wavs/S-1.wav", "wavs/S-2.wav") | {"metadata.csv": 'S-1|"Go, he said\nS-2|and left"\n'})
     with pytest.raises(sf.ShardflowError, match="--no-header"):
         convert(tmp_path)
-    with pytest.raises(sf.ShardflowError, match="no column file_name.*--file"):
+    with pytest.raises(sf.ShardflowError, match=r"no column file_name.*--file"):
         convert(tmp_path, header=False)
     samples = convert(tmp_path, decode=False, header=False, files={"wav": "wavs/{0}.wav"}, fields={"txt": 1})
     assert [(s["wav"], s["txt"]) for s in samples] == [

@@ -178,7 +178,7 @@ def test_an_lmdb_with_a_record_for_each_field_is_refused(convert, tmp_path):
     with lmdb.open(str(tmp_path)) as store, store.begin(write=True) as writing:
         for key in (b"image-1", b"label-1", b"num-samples"):
             writing.put(key, bytes(48))
-    with pytest.raises(sf.ShardflowError, match="num-samples.*--format lmdb"):
+    with pytest.raises(sf.ShardflowError, match=r"num-samples.*--format lmdb"):
         convert(tmp_path)
     assert len(convert(tmp_path, format="lmdb")) == 3
 
@@ -203,7 +203,7 @@ def test_hdf5_splits_and_samples_are_not_taken_for_fields(convert, tmp_path, nam
     with h5py.File(path := tmp_path / "a.h5", "w") as main:
         for name in names:
             main[name] = np.eye(2)
-    with pytest.raises(sf.ShardflowError, match="splits or samples.*--dataset"):
+    with pytest.raises(sf.ShardflowError, match=r"splits or samples.*--dataset"):
         convert(path)
     assert len(convert(path, datasets=[names[0]])) == 2
     assert convert.skipped == [names[1]]

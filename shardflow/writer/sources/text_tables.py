@@ -185,7 +185,7 @@ def _data_in_header(rows: list[dict[str, str]]) -> str | None:
             continue
         is_file = "://" in name or ("." in name and media_kind(name) and media_kind(below[0]))
         is_alike = "0" in shape(name) and 2 * list(map(shape, below)).count(shape(name)) > len(below)
-        is_category = below.count(name) > 1 and 4 * len(set(below)) <= len(below) + 4
+        is_category = name in below and 4 * len(set(below)) <= len(below) + 8
         if is_file or is_alike or is_category:
             return name
     return None
