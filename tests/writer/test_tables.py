@@ -207,3 +207,12 @@ def test_hdf5_splits_and_samples_are_not_taken_for_fields(convert, tmp_path, nam
         convert(path)
     assert len(convert(path, datasets=[names[0]])) == 2
     assert convert.skipped == [names[1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [("x,y\ncm,kg\n1,2\n3,4\n", "header or units"), ("x,y\n1,2\n3,4\nTotal,6\n", "if it is a sum")],
+)
+def test_rows_that_spreadsheets_add_get_a_note(convert, tmp_path, caplog, text, note):
+    assert len(convert(tree(tmp_path, {"a.csv": text}) / "a.csv")) == 3
+    assert note in caplog.text

@@ -63,6 +63,8 @@ def is_quoted(file: Iterable[str], delimiter: str, name: str) -> bool:
     number = 1
     try:
         for cells in reader:
+            if not width and len(cells) > 1 and lines[0].startswith(f'"{cells[0]}"{delimiter}"'):
+                return True  # from a program that quotes all text
             width = width or (len(cells) if "".join(cells).strip() else 0)
             if cells and ('"' in lines[0] or not found.bare_text):
                 _note(found, number, lines, cells, delimiter, width)

@@ -8,12 +8,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from shardflow.catalog.dataset import say_once
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.fields.decode import load_json
 from shardflow.limits import refusal
 from shardflow.storage import urls
 from shardflow.writer.fingerprint import Fingerprint
-from shardflow.writer.recognition.names import extension_of, media_kind, shape
+from shardflow.writer.recognition import headers
+from shardflow.writer.recognition.names import extension_of
 from shardflow.writer.sources.base import Context
 from shardflow.writer.sources.columns import Row
 from shardflow.writer.sources.opening import not_text, open_file
@@ -21,7 +23,6 @@ from shardflow.writer.sources.quoting import is_quoted
 from shardflow.writer.sources.tables import Table, names_in
 
 _UNDECODED = re.compile("[\udc80-\udcff]").search  # what "surrogateescape" makes of a byte that is not text
-_YEAR = re.compile(r"(19|20)\d\d").fullmatch
 _OFTEN_UNQUOTED = "\t|"
 
 
@@ -140,6 +141,7 @@ class Csv(_TextTable):
                 f"{name}: line {top} does not give each column a name of its own; "
                 "remove what stands above the header, or pass --no-header"
             )
+        cells: list[str] = []
         for number, (line, cells) in enumerate(
             records if self._header or not first else itertools.chain([(top, first)], records), 1
         ):
@@ -155,40 +157,25 @@ class Csv(_TextTable):
                 yield SampleError(f"{name}: {place} is {not_text(self._encoding)}")
             else:
                 yield Row(name, place, dict(zip(names, cells)))
+        if cells and headers.is_total(cells):
+            say_once(f"{name}: the last row starts with {cells[0]!r} and is read as data; if it is a sum, remove it")
 
     def check_reading(self, from_folder: bool) -> None:
-        if self._header_is_assumed and not self.names_columns:
-            rows = itertools.islice(self._rows(self.urls[0], ""), 100)
-            if cell := _data_in_header([row.cells for row in rows if isinstance(row, Row)]):
-                raise ShardflowError(
-                    f"{urls.redact(self.urls[0])}: the first line has {cell[:80]!r}, which looks like data; pass "
-                    "--no-header if the line is a row, or --header if it names the columns"
-                )
+        name = urls.redact(self.urls[0])
+        rows = [row.cells for row in itertools.islice(self._rows(self.urls[0], name), 100) if isinstance(row, Row)]
+        if self._header_is_assumed and not self.names_columns and (cell := headers.data_in_header(rows)):
+            raise ShardflowError(
+                f"{name}: the first line has {cell[:80]!r}, which looks like data; pass --no-header if the line is a "
+                "row, or --header if it names the columns"
+            )
+        if headers.is_second_header(rows):
+            say_once(f"{name}: row 1 has no numbers where the rows below do; if it is a header or units, remove it")
         super().check_reading(from_folder)
 
     def describe(self, fingerprint: Fingerprint) -> None:
         super().describe(fingerprint)
         if self._quoted.get(self.urls[0]) is False:  # version 0.1 gave other rows
             fingerprint.add("unquoted")
-
-
-def _data_in_header(rows: list[dict[str, str]]) -> str | None:
-    """A column's name that is like the cells below it. Rising numbers, such as years, are names."""
-    names = list(rows[0]) if rows else []
-    numbers = [int(name) for name in names if name.isascii() and name.isdigit() and len(name) < 10]
-    is_rising = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-    are_counted = is_rising and (numbers[0] == 0 or not names[0].isdigit())
-    for name in names:
-        below = [row[name].strip() for row in rows]
-        is_year = _YEAR(name) and not all(map(_YEAR, below))
-        if not name or is_year or (name.isdigit() and are_counted):
-            continue
-        is_file = "://" in name or ("." in name and media_kind(name) and media_kind(below[0]))
-        is_alike = "0" in shape(name) and 2 * list(map(shape, below)).count(shape(name)) > len(below)
-        is_category = name in below and 4 * len(set(below)) <= len(below) + 8
-        if is_file or is_alike or is_category:
-            return name
-    return None
 
 
 class Tsv(Csv):
