@@ -83,7 +83,7 @@ def _depth(frames: np.ndarray) -> int:
         return 32 if used & 0xFF else 24 if used & 0xFFFF else 16
     if not _on_grid(frames, 24).all():
         return 16
-    finer = frames[~_on_grid(frames, 16)]
+    finer = frames[~_on_grid(frames, 19)]  # the mean of up to 8 channels of 16 bits has 19
     return 24 if len(np.unique(np.abs(finer))) > 2 else 16  # a level or two may be on the grid by chance
 
 

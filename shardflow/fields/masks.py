@@ -19,6 +19,10 @@ def names_a_mask(field: str) -> bool:
     return bool(_MASK_NAME.search(field.lower()))
 
 
+def has_few_values(image: Any) -> bool:
+    return _count_values(image) <= _FEW_VALUES
+
+
 def looks_like_labels(image: Any) -> bool:
     """Whether a Pillow image has few values, or flat areas that meet at hard edges. A gradient has neither."""
     count = _count_values(image)

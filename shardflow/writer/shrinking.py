@@ -47,9 +47,10 @@ class Shrinker:
         """Replaces the sample's images with their bytes. One that is small enough keeps the bytes it has."""
         extensions = {field: base.inner_extension(field) for field in sample if isinstance(field, str)}
         large_sizes = set()
-        for field in (field for field, extension in extensions.items() if extension in base.IMAGE):
+        images = [field for field, extension in extensions.items() if extension in base.IMAGE]
+        for field in images:
             with _naming(sample, field):
-                sample[field], size = self._image_field(field, encode(field, sample[field]))
+                sample[field], size = self._image_field(field, encode(field, sample[field]), len(images) == 1)
             if max(size) > self.max_side:
                 large_sizes.add(size)
         for field in (field for field, extension in extensions.items() if extension == "npy" and large_sizes):
@@ -60,10 +61,10 @@ class Shrinker:
         width, height = (max(1, round(side * self.max_side / max(size))) for side in size)
         return width, height
 
-    def _image_field(self, field: str, data: bytes) -> tuple[bytes, Size]:
+    def _image_field(self, field: str, data: bytes, is_alone: bool) -> tuple[bytes, Size]:
         """The bytes to store, and the size that the image had."""
         if base.extension(field) in base.COMPRESSED:
-            shrunk, size = self._image_field(inner_field(field), decompress(field, data, self.limits))
+            shrunk, size = self._image_field(inner_field(field), decompress(field, data, self.limits), is_alone)
             return (compress(field, shrunk) if max(size) > self.max_side else data), size
         source = pillow.open_image(data, self.limits)
         if max(source.size) <= self.max_side:
@@ -75,12 +76,12 @@ class Shrinker:
         options = _metadata(source)
         image = pillow.orient(source, exif=False)
         size = image.size
-        return self._shrunk(field, image, _Origin.of(source, data), options), size
+        origin = _Origin.of(source, data)
+        return self._shrunk(field, image, origin, options, _is_mask(field, image, origin, is_alone)), size
 
-    def _shrunk(self, field: str, image: Any, origin: _Origin, options: dict[str, Any]) -> bytes:
+    def _shrunk(self, field: str, image: Any, origin: _Origin, options: dict[str, Any], is_mask: bool) -> bytes:
         size = self._smaller(image.size)
         field_format = base.IMAGE[base.extension(field)]
-        is_mask = _is_mask(field, image, origin)
         if is_mask:
             small = _picked(image, size)
             may_blur = False
@@ -151,7 +152,7 @@ def _metadata(source: Any) -> dict[str, Any]:
     return options
 
 
-def _is_mask(field: str, image: Any, origin: _Origin) -> bool:
+def _is_mask(field: str, image: Any, origin: _Origin, is_alone: bool) -> bool:
     """Whether the smaller image may have only values that this one has."""
     if masks.names_a_mask(field) or image.mode in ("I", "F"):
         return True
@@ -162,6 +163,8 @@ def _is_mask(field: str, image: Any, origin: _Origin) -> bool:
         return True  # one value stands for "transparent", and a blend with it would show
     if pillow.is_deep(image) and not masks.is_continuous(image):
         return True
+    if is_alone and image.mode in ("RGB", "RGBA") and not masks.has_few_values(image):
+        return False  # a drawing or a screenshot, with no other image to be the mask of
     return masks.looks_like_labels(image)
 
 

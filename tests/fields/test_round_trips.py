@@ -102,7 +102,11 @@ def test_a_waveform_keeps_its_peaks_and_depth(field, waveform, subtype):
     np.testing.assert_array_equal(soundfile.read(io.BytesIO(data), dtype=waveform.dtype.name)[0], waveform)
 
 
-@pytest.mark.parametrize("waveform", [TONE, np.full(99, 0.75 + 2**-23, np.float32)], ids=["tone", "constant"])
+@pytest.mark.parametrize(
+    "waveform",
+    [TONE, np.full(99, 0.75 + 2**-23, np.float32), steps_of(16) / 2**16],
+    ids=["tone", "constant", "mixed down"],
+)
 def test_computed_floats_get_16_bits(waveform):
     assert soundfile.info(io.BytesIO(encode("wav", (waveform, 8000)))).subtype == "PCM_16"
 

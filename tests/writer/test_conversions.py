@@ -106,6 +106,13 @@ def test_a_picture_is_blended(shrink, image):
     assert sample["jpg"] == saved(blended, quality=90)
 
 
+def test_a_drawing_that_is_alone_is_blended(shrink):
+    drawing = Image.fromarray(COLOURS[REGIONS])
+    assert shrink({"png": saved(drawing, "PNG")})["png"] == saved(
+        drawing.resize(SMALL, Image.Resampling.LANCZOS), "PNG"
+    )
+
+
 def test_a_smooth_16_bit_picture_is_blended(shrink):
     pixels = (X * 300 + Y).astype(np.uint16)
     blended = Image.fromarray(pixels.astype(np.float32)).resize(SMALL, Image.Resampling.BILINEAR)
