@@ -38,7 +38,7 @@ def workplace(tmp_path_factory, minio):
     numbered(root / "shards/pairs", 30, jpg=jpeg, txt=str, json=lambda i: {"width": 100 * i, "caption": "a photo"})
     write_table(root / "shards/pairs/0.parquet", ({"key": key(i), "aesthetic": i / 2} for i in range(30)))
     write_table(root / "recaptions.csv", ({"key": key(i), "caption": f"picture {i}"} for i in range(30)))
-    files(root, "images/1.jpg", "labels/1.txt")
+    files(root, "street/images/1.jpg", "street/labels/1.txt", "places/a/abbey/1.jpg")
     (root / "duplicates.txt").write_text("000020\n")
     (root / "iris.csv").write_text("5.1,3.5,1.4,0.2,setosa\n7.0,3.2,4.7,1.4,versicolor\n")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

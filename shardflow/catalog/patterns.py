@@ -26,6 +26,14 @@ _NEMO_RANGE = re.compile(r"_OP_(\d+\.\.\d+)_CL_")  # braces, spelled so that the
 _RANGE_LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
+class Exact(str):
+    """A URL that was found and not typed, so that no character in it is special."""
+
+
+def without_tar_suffix(name: str) -> str:
+    return _TAR.sub("", name)
+
+
 def is_tar_name(name: str) -> bool:
     return bool(_TAR.search(name)) and not name.rpartition("/")[2].startswith(".")
 
@@ -38,6 +46,9 @@ def expand(source: Source, limits: Limits) -> list[str]:
     """The URLs and globs that a source names, in its order."""
     found: list[str] = []
     for item in [source] if isinstance(source, (str, os.PathLike)) else source:
+        if isinstance(item, Exact):
+            found.append(item)
+            continue
         text = os.fspath(item)
         for part in [text] if _exists_as_typed(text) else _SEPARATOR.split(text):
             pattern = _NEMO_RANGE.sub(r"{\1}", part)
@@ -86,6 +97,8 @@ def _braces(pattern: str, limits: Limits, named: int) -> list[str]:
 
 
 def is_glob(url: str) -> bool:
+    if isinstance(url, Exact):
+        return False
     if urls.is_http(url):
         return "*" in urls.split_query(url)[0]
     return urls.scheme(url) != "pipe" and bool(re.search(r"[*?]|\[.+\]", url)) and not _exists_as_typed(url)

@@ -80,7 +80,10 @@ def write(
     ] = None,
     file: Annotated[
         list[str] | None,
-        Option(metavar="FIELD=COLUMN", help="Tables: store the files it names, also as wav=clips/{id}.wav."),
+        Option(
+            metavar="FIELD=COLUMN",
+            help="Tables: the files it names, also wav=clips/{id}.wav. Folders: jpg=images/*.jpg.",
+        ),
     ] = None,
     dtype: Annotated[str | None, Option(help="Tables: the type of npy fields. Default: float32.")] = None,
     header: Annotated[bool | None, Option(help="CSV: with no header, the columns are 0, 1, 2 and so on.")] = None,

@@ -90,7 +90,7 @@ def open_values(
         if unknown := options.keys() & {"labels", "classes"}:
             raise ValueError(f"the option {min(unknown)!r} does not apply to shards that are attached")
         check_options(Tars, "tar", options)
-        tars = Tars(side, context._replace(settled=True), **options)
+        tars = Tars(side, context._replace(keeps_strays=True), **options)
         tars.describe(job)
         keeps_labels = fields is None or fields.get("cls") == "cls"
         taking = _FromShards(fields)

@@ -97,6 +97,8 @@ def write(
         skip_errors,
         limits,
     )
+    if dry_run or overwrite:
+        reader.look_further()
     if dry_run:
         print(*map(printable, preview(reader, reader.numbered(), prepare, strict=True)[0]), sep="\n")
         return Written(0, 0, 0, 0)
@@ -105,6 +107,9 @@ def write(
     job.add((type(reader).__name__, sorted(options.items()), sizes, shuffle, seed, max_side, quality, part and part[1]))
     add_function(job, fn, with_values=not part)  # each part's fn may be bound to its own device or scratch folder
     reader.describe(job)
+    former_job = job.hexdigest()
+    if departures := reader.departures():
+        job.add(departures)
     journal = Journal(job.hexdigest(), part, reader.classes)
     destination = Destination(storage, url, journal, append, overwrite)
     if records := destination.finished(job.hexdigest()) or destination.finished(job.outline()):
@@ -117,6 +122,12 @@ def write(
                 destination.name,
             )
         return written
+    if departures and destination.finished(former_job):  # appending would repeat its samples
+        log.warning(
+            "%s: shardflow 0.1 wrote this source here, and misread some of it; overwrite=True writes it anew",
+            destination.name,
+        )
+        return _already_done(destination, reader, [])
     items = reader.part(*part, spread=shuffle) if part else reader.numbered()
     if reader.reading:  # also so that a refusal comes before anything is overwritten
         lines, items = preview(reader, items, replace(prepare, fn=None), strict=False)

@@ -6,6 +6,8 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tests.support.data import tar_bytes
+
 
 def files(root, *names):
     """Each holds its own name."""
@@ -17,6 +19,18 @@ def tree(root, contents):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return root
+
+
+def named(*names):
+    return {name: name for name in names}
+
+
+def tar(*names):
+    return tar_bytes([(name, name.encode()) for name in names])
+
+
+def texts(samples):
+    return "".join(sample["json"]["text"] for sample in samples)
 
 
 def layout(samples):

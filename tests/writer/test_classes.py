@@ -5,9 +5,8 @@ import gzip
 import pytest
 
 import shardflow as sf
-from tests.support.data import tar_bytes
 from tests.support.ranks import cli
-from tests.support.trees import files, tree
+from tests.support.trees import files, tar, tree
 
 ANIMALS = ["train/ant/1.jpg", "train/bee/1.jpg", "train/cow/1.jpg", "val/ant/2.jpg", "val/cow/2.jpg"]
 ALL = ["ant", "bee", "cow"]
@@ -15,10 +14,6 @@ ALL = ["ant", "bee", "cow"]
 
 def labels(samples):
     return {sample["__key__"]: int(sample["cls"]) for sample in samples}
-
-
-def tar(*names):
-    return tar_bytes([(name, name.encode()) for name in names])
 
 
 @pytest.fixture
@@ -108,12 +103,52 @@ def test_system_folders_and_annotations_are_no_classes_or_samples(convert, tmp_p
         (ANIMALS, "splits.*--split train"),
         (["flowers/rose/1.jpg", "flowers/tulip/1.jpg"], "do not look like classes"),
         (["images/pie/1.jpg", "meta/classes.txt"], "do not look like classes"),
+        (["fold1/1.wav", "fold2/2.wav"], "do not look like classes"),
+        (["a/abbey/1.jpg", "b/barn/2.jpg"], "do not look like classes"),
+        (["trainA/1.jpg", "testA/2.jpg"], "splits.*--split trainA"),
         (["ill/1.png", "ill/1_mask.png", "well/2.png", "well/2_mask.png"], "parts of one sample"),
     ],
 )
 def test_folders_that_are_not_classes_are_refused(convert, tmp_path, names, message):
     with pytest.raises(sf.ShardflowError, match=message):
         convert(files(tmp_path, *names), labels="folders")
+
+
+@pytest.mark.parametrize("wrapper", ["", "set/set/"])
+def test_the_splits_of_one_tree_agree(convert, tmp_path, wrapper):
+    files(tmp_path, *(wrapper + name for name in (*ANIMALS, "test/unknown/3.jpg")))
+    found = labels(convert(tmp_path, decode=False, labels="folders", split="val"))
+    assert found == {f"{wrapper}val/ant/2": 0, f"{wrapper}val/cow/2": 2}
+    assert sorted(labels(convert(tmp_path, decode=False, labels="folders", split="all")).values()) == [0, 0, 1, 2, 2, 3]
+
+
+def test_a_split_inside_each_class(convert, tmp_path):
+    files(tmp_path, "ant/train/1.jpg", "ant/test/2.jpg", "cow/train/3.jpg", "cow/test/4.jpg")
+    assert labels(convert(tmp_path, decode=False, labels="folders", split="test")) == {"ant/test/2": 0, "cow/test/4": 1}
+
+
+def test_a_split_that_is_named_alone_is_compared_with_train(convert, tmp_path, caplog):
+    convert(files(tmp_path, *ANIMALS) / "val", decode=False, labels="folders")
+    assert "its classes are not those of" in caplog.text
+
+
+def test_labels_that_count_from_1_are_not_skipped(convert, tmp_path):
+    path = tree(tmp_path, {"a.csv": "y\n1\n2\n"}) / "a.csv"
+    with pytest.raises(sf.ShardflowError, match="count from 1"):
+        convert(path, fields={"cls": "y"}, classes="ant,bee", errors="skip")
+    assert len(convert(path, fields={"cls": "y"}, classes="none,ant,bee")) == 2
+
+
+@pytest.mark.parametrize("names", [("bullet_train/1.jpg", "freight_train/2.jpg"), ("a/1.wav", "a/2.wav", "b/3.pdf")])
+def test_odd_classes_are_written_whole(convert, tmp_path, names):
+    assert len(convert(files(tmp_path, *names), decode=False, labels="folders")) == len(names)
+
+
+def test_the_name_of_a_class_tar_may_have_dots(convert, tmp_path):
+    convert(
+        tree(tmp_path, {"st.bernard.tar": tar("1.jpg"), "st.john.tar": tar("2.jpg")}), decode=False, labels="folders"
+    )
+    assert convert.classes == ["st.bernard", "st.john"]
 
 
 def test_train_and_mask_may_be_classes(convert, tmp_path):

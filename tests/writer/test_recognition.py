@@ -8,9 +8,9 @@ import pytest
 
 import shardflow as sf
 from shardflow.archive.zstandard import zstd
-from tests.support.data import jpeg, tar_bytes
+from tests.support.data import jpeg
 from tests.support.ranks import cli
-from tests.support.trees import files, layout, lines, parquet, tree
+from tests.support.trees import files, layout, lines, named, parquet, tar, texts, tree
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 9\n"
 HUB = {
@@ -20,18 +20,6 @@ HUB = {
     "data/train-00001-of-00002.parquet": parquet(text=["c"]),
 }
 WITH_TEST = HUB | {"data/test-00000-of-00001.parquet": parquet(text=["t"])}
-
-
-def tar(*names):
-    return tar_bytes([(name, name.encode()) for name in names])
-
-
-def named(*names):
-    return {name: name for name in names}
-
-
-def texts(samples):
-    return "".join(sample["json"]["text"] for sample in samples)
 
 
 def test_the_hubs_layout_gives_its_rows(convert, tmp_path):
@@ -68,14 +56,6 @@ def test_splits_are_named_and_not_merged(convert, tmp_path, caplog):
     assert "the splits test, train are merged" in caplog.text
 
 
-def test_subsets_are_named_too(convert, tmp_path):
-    tree(tmp_path, {f"{name}/train.jsonl": lines({"text": name}) for name in ("de", "en")})
-    with pytest.raises(sf.ShardflowError, match="de/train, en/train"):
-        convert(tmp_path)
-    assert texts(convert(tmp_path, split="en/train")) == "en"
-    assert texts(convert(tmp_path, split="train")) == "deen"
-
-
 def test_a_partial_download_is_noted(convert, tmp_path, caplog):
     convert(tree(tmp_path, {"train-00001-of-00003.parquet": parquet(text=["a"])}))
     assert "only 1 of the 3 files of train" in caplog.text
@@ -102,6 +82,10 @@ FOLDERS_OF_ROWS = {
     "one short": {"0.json": ROWS, "1.json": b""},
     "array": {"alpaca.json": json.dumps([{"text": "a"}, {"text": "b"}], indent=2)},
     "csv pieces": {"part-0.csv": "text\na\n", "part-1.csv": "text\nb\n"},
+    "a script of one name": {"squad.jsonl": ROWS, "squad.py": "", "squad.jsonl.idx": ""},
+    "an index each": {f"{n}.jsonl{end}": ROWS * (n == 0) for n in range(30) for end in ("", ".idx")},
+    "named like paperwork": {"citation-0.parquet": parquet(text=["a"]), "license.parquet": parquet(text=["b"])},
+    "earlier shards": {"a.jsonl": ROWS, "out/shardflow.json": "{}", "out/shard-000000.tar": tar("x.txt")},
     "a teaser": {"0.jsonl": ROWS[:14], "1.jsonl": ROWS[14:], "assets/teaser.png": ""},
 }
 
@@ -159,6 +143,18 @@ GUESSES = {
     "tables in a tar": ({"all.tar": tar("set/train.jsonl", "set/test.jsonl")}, "is one field"),
     "dotted names in a tar": ({"all.tar": tar(*(f"cat.{i}.jpg" for i in range(30)))}, '"cat" has 30 fields'),
     "twin folders in a tar": ({"all.tar": tar("JPEGImages/1.jpg", "Annotations/1.xml")}, "may describe"),
+    "a table among logs": (named(*(f"logs/{n}.log" for n in range(50))) | {"data/a.jsonl": ROWS}, "--format jsonl"),
+    "parquet among notes": (named(*(f"n/{n}.txt" for n in range(50)), "data/0.parquet"), "--format parquet"),
+    "pieces with arrays": (named("part-0.jsonl", "part-0.npy", "part-1.jsonl", "part-1.npy"), "--format jsonl"),
+    "a table with an array": (named("corpus.jsonl", "corpus.npy"), "is one field"),
+    "a column fewer": ({"corpus.jsonl": lines({"a": 1, "b": 2}), "queries.jsonl": lines({"a": 1})}, "different tables"),
+    "twin names": (named(*(f"{s}/{n}.wav" for s in ("mix", "s1") for n in ("x7", "y3"))), "recur.*--file"),
+    "a folder each": (named(*(f"{s}/{n}.wav" for s in ("one", "two") for n in ("bass", "vocals"))), "recur"),
+    "twin prefixes": (named(*(f"{s}_{n}.png" for s in ("day", "night") for n in (17, 40, 41))), "recur"),
+    "two languages": (named("europarl.de-en.de", "europarl.de-en.en"), "a whole data set"),
+    "one npz": (named("mnist.npz"), "a whole data set"),
+    "no extensions in a tar": ({"all.tar": tar("batch_1", "batch_2", "batch_3", "a.meta")}, "no extension"),
+    "shards and their copy": (named("raw/0.tar", "out/shardflow.json", "out/0.tar"), "made from the other"),
     "twin tars": ({"images.tar": tar("1.jpg"), "texts.tar": tar("1.txt")}, "may describe"),
 }
 
@@ -179,6 +175,49 @@ def test_a_refusal_comes_before_anything_is_overwritten(tmp_path):
     assert len(sf.shards(tmp_path / "out")) == 1
 
 
+@pytest.mark.parametrize("option", ["overwrite", "dry_run"])
+def test_so_does_one_that_only_a_later_tar_shows(tmp_path, option):
+    sf.write(files(tmp_path / "in", "a.txt"), tmp_path / "out")
+    source = tree(tmp_path / "tars", {"images.tar": tar("1.jpg"), "texts.tar": tar("1.txt")})
+    with pytest.raises(sf.ShardflowError, match="may describe"):
+        sf.write(source, tmp_path / "out", **{option: True})
+    assert len(sf.shards(tmp_path / "out")) == 1
+
+
+def test_the_format_keeps_strays_but_not_paperwork(convert, tmp_path):
+    files(tmp_path, "a.jpg", "b.jpg", "c.pdf", "README.md")
+    assert sorted(layout(convert(tmp_path, decode=False))) == ["a", "b"]
+    assert sorted(layout(convert(tmp_path, decode=False, format="folder"))) == ["a", "b", "c"]
+
+
+def test_the_format_covers_pieces_with_other_extensions(convert, tmp_path):
+    tree(tmp_path, {"part-0.csv": "text\na\n", "part-1.txt": "text\nb\n", "classes.txt": "x\n"})
+    assert texts(convert(tmp_path, format="csv")) == "ab"
+
+
+def test_data_sets_in_subfolders_are_read_once(convert, tmp_path):
+    for name in "ab":
+        sf.write([{"txt": name}], tmp_path / name)
+    (tmp_path / "_latest").symlink_to("b")
+    assert [sample["txt"] for sample in convert(tmp_path)] == ["a", "b"]
+
+
+def test_names_in_a_bucket_are_not_patterns(convert, minio):
+    from shardflow.storage.store import Storage
+
+    url = minio.bucket()
+    contents = {"rows/a[1].json": ROWS, "rows/a1.json": lines({"text": "c"}) * 2, "tars/0.tar": tar("a.txt")}
+    for name, content in (contents | {"tars/sizes.json": b'{"0.tar": 1}'}).items():
+        Storage(minio.options).write(f"{url}/{name}", content)
+    assert texts(convert(f"{url}/rows", storage_options=minio.options)) == "ccab"
+    assert len(convert(f"{url}/tars", storage_options=minio.options)) == 1
+
+
+def test_a_few_large_texts_get_a_note(convert, tmp_path, caplog):
+    convert(tree(tmp_path, {"corpus.txt": "a line\n" * 700_000}))
+    assert "are one field of one sample" in caplog.text
+
+
 def test_the_format_turns_a_doubt_into_a_note(convert, tmp_path, caplog):
     files(tmp_path, "img/1.png", "masks/1.png")
     assert len(convert(tmp_path, decode=False, format="folder")) == 2
@@ -190,6 +229,11 @@ SAMPLES_OF_FILES = {
     "one lacks a view": (["a.rgb.png", "a.z.npy", "b.rgb.png", "b.z.npy", "c.rgb.png"], {"a": 2, "b": 2, "c": 1}),
     "a folder for each pair": (["x/0.a.png", "x/0.b.png", "y/0.a.png", "y/0.b.png"], {"x/0": 2, "y/0": 2}),
     "dotted names": (["jo.doe.jpg", "jo.roe.jpg", "al.poe.jpg"], {"jo_doe": 1, "jo_roe": 1, "al_poe": 1}),
+    "people": (
+        [f"{a}.{b}.jpg" for a in ("Al", "Jo") for b in ("Doe", "Roe")],
+        dict.fromkeys(("Al_Doe", "Al_Roe", "Jo_Doe", "Jo_Roe"), 1),
+    ),
+    "numbered notices": (["notice_1.txt", "notice_2.txt", "LICENSE-2.0.md"], {"notice_1": 1, "notice_2": 1}),
     "hashes": (["a.rf.x1.jpg", "a.rf.x1.txt", "a.rf.y2.jpg", "a.rf.y2.txt"], {"a_rf_x1": 2, "a_rf_y2": 2}),
     "tables as fields": (["a.wav", "a.csv", "b.wav", "b.csv", "b.jsonl"], {"a": 2, "b": 3}),
     "documents": (["1.json", "2.json", "README.md"], {"1": 1, "2": 1}),
@@ -329,3 +373,23 @@ def test_info_warns_of_the_signs_of_a_wrong_guess(tmp_path, indexed):
         cli("index", tmp_path)
     text = cli("info", tmp_path).stdout
     assert all(sign in text for sign in ("x.parquet is one field", '"cat" has 30 fields', "share no field"))
+
+
+JOBS_OF_VERSION_0_1 = {
+    "71cc1f512a864d4970fd01d105833400": ("", {"a.jpg": "a", "b.jpg": "b", "README.md": "c"}, True),
+    "32acae4747fac0789557c26a4f8e6abe": ("a.tsv", {"a.tsv": 'id\tt\n1\t"a\n2\tb"\n'}, True),
+    "5e6491f484dc9c3ffbd44c4043bb2f56": ("*/*.jsonl", {"x=1/a.jsonl": '{"t":1}\n'}, True),
+    "e1583b151f2adcd63eb160721308419a": ("a.tsv", {"a.tsv": 'id\tt\n1\t5" disk\n'}, False),
+    "dd74a0f81ad5af1ccc4de73e7a8f0040": ("", {"a.jpg": "a", "a.txt": "b"}, False),
+}
+
+
+@pytest.mark.parametrize("job", JOBS_OF_VERSION_0_1)
+def test_what_an_earlier_version_wrote_is_not_appended_again(tmp_path, caplog, job):
+    pattern, contents, was_misread = JOBS_OF_VERSION_0_1[job]
+    source = tree(tmp_path / "in", contents) / pattern
+    sf.write(source, tmp_path / "out")
+    manifest = tmp_path / "out/shardflow.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"jobs": [job]}))
+    assert sf.write(source, tmp_path / "out", append=True).already_done
+    assert ("misread" in caplog.text) == was_misread

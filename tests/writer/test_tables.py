@@ -58,6 +58,30 @@ def test_a_tsv_that_was_quoted_gives_its_cells(scratch, quoting, sentences):
     assert [sample["txt"].decode() for sample in sf.shards(folder / "out")] == sentences
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('id\ttext\n1\t"def f():\n\treturn"\n', ["def f():\n\treturn"]),
+        ('id\ttext\n1\t"Good"\n2\t\n3\t"Bad"\n', ["Good", "", "Bad"]),
+    ],
+)
+def test_quotes_that_a_program_left_enclose_cells(convert, tmp_path, text, expected):
+    assert cells(convert(tree(tmp_path, {"a.tsv": text}) / "a.tsv"), "text") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.tsv", 'de\ten\nder Hund\t"the dog\ndie Katze\tthe cat"\n', "a cell of several lines.*--no-quoting"),
+        ("a.tsv", 'id\ttext\n1\t"a \\"b\\" c"\n', "line 2 .*escapechar"),
+        ("a.csv", 'id,text\n1,"a \\"b\\" c"\n', "line 2 .*escapechar"),
+    ],
+)
+def test_other_quoting_is_refused_with_its_cause(convert, tmp_path, name, text, message):
+    with pytest.raises(sf.ShardflowError, match=message):
+        convert(tree(tmp_path, {name: text}) / name)
+
+
 def test_unclear_quotes_are_settled_by_the_option(convert, tmp_path):
     path = tree(tmp_path, {"a.tsv": 'id\ttext\n1\t"Well, no."\n'}) / "a.tsv"
     with pytest.raises(sf.ShardflowError, match=r"line 2.*--no-quoting.*--quoting"):
@@ -76,6 +100,7 @@ def test_unclear_quotes_are_settled_by_the_option(convert, tmp_path):
         "a dog,http://x/1\na cat,http://x/2\n",
         "ham,hi\nspam,win\nham,yo\nham,ok\n",
         "1,2\n3,4\n",
+        "Es regnet.,It rains.\nEs schneit.,It snows.\n",
     ],
 )
 def test_a_first_line_of_data_is_not_taken_for_a_header(convert, tmp_path, text):
@@ -139,6 +164,11 @@ def test_lists_of_images_and_several_columns_of_them(convert, tmp_path):
     assert list(layout(convert(tmp_path)).values()) == [["json", "mask.png", "pages.0.jpg", "pages.1.jpg"], ["json"]]
     first, second = convert(tmp_path, decode=False, fields={"jpg": "pages", "txt": "text"})
     assert (first["0.jpg"], first["1.jpg"], sorted(second)) == (jpeg(1), jpeg(2), ["__key__", "txt"])
+
+
+def test_what_stands_beside_a_files_bytes_is_kept(convert, tmp_path):
+    tree(tmp_path, {"0.parquet": parquet(image=[{"bytes": jpeg(1), "caption": "a"}])})
+    assert convert(tmp_path)[0]["json"] == {"image": {"caption": "a"}}
 
 
 def test_an_image_that_has_only_a_path_is_read(convert, tmp_path):

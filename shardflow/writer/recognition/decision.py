@@ -1,25 +1,27 @@
 """The one place that decides how a path is read. Where two readings are plausible, it names the flag for each."""
 
+import io
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardflow.catalog import manifest, patterns
+from shardflow.catalog.patterns import Exact
 from shardflow.errors import Denied, NotFound, ShardflowError
 from shardflow.storage import urls
 from shardflow.writer.recognition import listing, names, splits
+from shardflow.writer.recognition.folders import Walk
 from shardflow.writer.recognition.inventory import Inventory, is_bookkeeping, is_temporary
-from shardflow.writer.recognition.listing import Directory
 from shardflow.writer.recognition.names import FOREIGN, JSON, TABLES
+from shardflow.writer.recognition.signs import IN_PYTHON
 from shardflow.writer.sources.base import Context, Skip
 from shardflow.writer.sources.opening import open_file
 
-Walk = Callable[[], Iterator[Directory]]
-
 _MOST_PROBED = 100  # more remote names than this are files, and are not asked whether they are folders
 _JSON_PROBES = 8
+_FEW_OTHERS = 8  # files beside the data, such as scripts and statistics
 _LONGEST_LINE = 64 << 20
 _TABLE_OPTIONS = {"key", "fields", "files", "dtype", "header", "delimiter", "encoding", "quoting"}
 _MEANINGS = {
@@ -29,8 +31,7 @@ _MEANINGS = {
     "hdf5": "each row of the arrays as a sample",
     "folder": "the files as samples, one for each stem",
 }
-_IN_PYTHON = "read it in Python, and pass what you get to sf.write(items, dest, fn)"
-_JOINING = "to join rows to the files that they name, write the table with --file jpg=COLUMN"
+_JOINING = "to join rows to the files that they name, write the table with --file FIELD=COLUMN"
 
 
 @dataclass
@@ -51,6 +52,8 @@ class Decision:
 
     def __init__(self, format: str | None, split: str | None, options: Mapping[str, Any], context: Context) -> None:
         self._format = format or ("tar" if options.keys() & {"view", "join", "missing"} else None)
+        if any("*" in str(spec) for spec in options.get("files", {}).values()):
+            self._format = format or "folder"
         self._split = split
         self._by_class = options.get("labels") == "folders"
         self._wants_table = bool(options.keys() & _TABLE_OPTIONS) or options.get("labels") == "names"
@@ -68,28 +71,26 @@ class Decision:
                 f"{urls.redact(data[0].urls[0])} is {data[0].format} and {urls.redact(other.urls[0])} is "
                 f"{other.format}; write one kind at a time, or read all as one with --format"
             )
-        result = Reading(data[0].format, [url for part in data for url in part.urls], split=data[0].split)
-        result.root = listing.common_folder(part.root for part in data)
+        result = Reading(data[0].format, [], listing.common_folder(part.root for part in data), split=data[0].split)
         result.left_out = [skip for part in parts for skip in part.left_out]
         result.names_files = all(part.names_files for part in data)
         result.from_folder = any(part.from_folder for part in data)
-        if not result.from_folder:
-            self._choose_typed(result)
+        chosen = self._choose_typed(result, [url for part in data if not part.from_folder for url in part.urls])
+        result.urls = [each for part in data for url in part.urls for each in chosen.get(url, [url])]
         return result
 
-    def _choose_typed(self, reading: Reading) -> None:
-        if (
-            not self._split
-            and (len(reading.urls) == 1 or self._format == "tar")
-            and not patterns.is_glob(reading.urls[0])
+    def _choose_typed(self, reading: Reading, typed: list[str]) -> dict[str, list[str]]:
+        """For each of the files and globs that were typed, those of the split. Empty if all are."""
+        if not typed or (
+            not self._split and (len(typed) == 1 or self._format == "tar") and not patterns.is_glob(typed[0])
         ):
-            return
-        found = [match for url in reading.urls for match in self._matches(url, reading.format == "tar")]
-        paths = {url: urls.redact(url).removeprefix(reading.root) for url in found}
+            return {}
+        found = {url: self._matches(url, reading.format == "tar") for url in typed}
+        paths = {match: urls.redact(match).removeprefix(reading.root) for each in found.values() for match in each}
         chosen = set(self._of_split(reading, list(paths.values()), typed=True))
-        if len(chosen) < len(set(paths.values())):
-            reading.urls = [url for url in found if paths[url] in chosen]
-            reading.left_out += [Skip(path, "of another split") for path in paths.values() if path not in chosen]
+        others = [Skip(path, "of another split") for path in paths.values() if path not in chosen]
+        reading.left_out += others
+        return {url: [Exact(match) for match in found[url] if paths[match] in chosen] for url in typed if others}
 
     def _of_split(self, reading: Reading, paths: list[str], typed: bool) -> list[str]:
         if reading.format == "tar" and self._by_class and not any(map(splits.keyword, paths)):
@@ -149,11 +150,11 @@ class Decision:
             shape = self._json_shape(url)
             if shape == "document":
                 raise ShardflowError(
-                    f"{name}: it is one JSON document, not rows; {_IN_PYTHON}. If it is one row, pass --format jsonl"
+                    f"{name}: it is one JSON document, not rows; {IN_PYTHON}. If it is one row, pass --format jsonl"
                 )
             return "tar" if shape == "manifest" else "jsonl"
         if kind == FOREIGN:
-            advice = "unpack it" if names.extension_of(name) in ("zip", "7z", "rar") else _IN_PYTHON
+            advice = "unpack it" if names.extension_of(name) in ("zip", "7z", "rar") else IN_PYTHON
             if ".tar." not in name:  # pieces of one TAR are refused by the reader, with the place where one ends
                 raise ShardflowError(f"{name}: there is no reader for this format; {advice}")
         elif kind:
@@ -163,14 +164,15 @@ class Decision:
         if not os.path.exists(url):
             raise NotFound(f"{url}: no such file or folder")
         raise ShardflowError(
-            f"{url}: cannot tell what this is; name it with --format ({', '.join(_MEANINGS)}), or {_IN_PYTHON}"
+            f"{url}: cannot tell what this is; name it with --format ({', '.join(_MEANINGS)}), or {IN_PYTHON}"
         )
 
     def _json_shape(self, url: str) -> str:
         """Lines, an array of objects, a manifest, or some other document."""
         with open_file(self._context.storage, url) as file:
-            first = file.readline(_LONGEST_LINE).removeprefix(b"\xef\xbb\xbf")
-            rest = file.read(4096)
+            lines = io.BufferedReader(file)  # a remote file's own readline takes no limit
+            first = lines.readline(_LONGEST_LINE).removeprefix(b"\xef\xbb\xbf")
+            rest = lines.read(4096)
         start = (first[:4096] + rest).lstrip()
         if re.match(rb'\{\s*"format":\s*"shardflow-manifest"', start):
             return "manifest"
@@ -194,6 +196,7 @@ class Decision:
     def _of_files(self, folder: str, inventory: Inventory, walk: Walk, typed: bool) -> Reading:
         name = urls.redact(folder).rstrip("/")
         has_arrays = self._settle_json(folder, inventory)
+        self._settle_written(name, inventory)
         format = self._format or self._likely_format(name, inventory, has_arrays)
         reading = Reading(format, [folder], urls.redact(folder), from_folder=True)
         if format == "folder":
@@ -204,9 +207,11 @@ class Decision:
             return reading  # the reader says best why there are no shards
         if not paths:
             raise NotFound(f"{name}: no {format} files here")
-        chosen = self._of_split(reading, sorted(paths), typed)
+        chosen = self._of_split(reading, _without_links(folder, paths), typed)
         is_flat = format == "tar" and chosen == paths and not any("/" in path for path in paths)
-        reading.urls = [folder.rstrip("/") or "/"] if is_flat and not typed else [folder + path for path in chosen]
+        reading.urls = (
+            [folder.rstrip("/") or "/"] if is_flat and not typed else [Exact(folder + path) for path in chosen]
+        )
         reading.left_out = list(_left_out(walk, set(chosen), set(paths), format))
         return reading
 
@@ -216,11 +221,25 @@ class Decision:
         shapes = set()
         if self._format == "jsonl" and "jsonl" not in inventory.containers:
             shapes = {"lines"}
-        elif paths and len(paths) > inventory.loose.total() - 8 and not self._by_class:
+        elif paths and len(paths) > inventory.loose.total() - _FEW_OTHERS and not self._by_class:
             shapes = {self._json_shape(folder + path) for path in paths[:: -(-len(paths) // _JSON_PROBES)]}
         are_arrays = shapes == {"array"} and len(inventory.containers) == 1
         inventory.settle_json("jsonl" if "lines" in shapes or are_arrays else None)
         return are_arrays
+
+    def _settle_written(self, name: str, inventory: Inventory) -> None:
+        """Data sets in subfolders are the source only if there is no other data, or if the caller wants TARs."""
+        tars = inventory.containers.get("tar", [])
+        if not inventory.written or any("/" not in path for path in tars):
+            return
+        has_other_data = inventory.containers or inventory.media or inventory.loose.total() > _FEW_OTHERS
+        if self._format == "tar" or not has_other_data:
+            inventory.containers["tar"] = sorted(tars + inventory.written)
+        elif tars and not self._format:
+            raise ShardflowError(
+                f"{name}: {inventory.written[0]} has a manifest and {tars[0]} has none, so one may have been made from "
+                "the other; name the folders to write, or take all with --format tar"
+            )
 
     def _describes_files(self, inventory: Inventory, format: str) -> bool:
         kinds = {names.container_kind(path) for path in inventory.metadata}
@@ -229,10 +248,18 @@ class Decision:
     def _paths_of(self, format: str, inventory: Inventory, walk: Walk) -> list[str]:
         if format == "tar":
             paths = inventory.containers.get("tar", [])
-            return [path for path in paths if "/" not in path] or paths  # as the reader takes a folder of shards
+            top = [path for path in paths if "/" not in path]  # as the reader takes a folder of shards
+            return top if top and not self._split else paths
         files = [(each.path + name, name) for each in walk() for name, problem in each.files if not problem]
         files = [(path, name) for path, name in files if not is_temporary(path) and not names.is_paperwork(name)]
         of_format = {path for path, name in files if names.format_by_name(name) == format and not is_bookkeeping(name)}
+        if self._format:  # it also names the format of files with other extensions
+            stems = {names.shape(path.partition(".")[0]) for path in of_format}
+            alike = (path for path, name in files if not (names.media_kind(name) or names.is_tooling(name)))
+            unknown = (
+                path for path in alike if names.container_kind(path) in (None, JSON if format == "jsonl" else None)
+            )
+            of_format.update(path for path in unknown if names.shape(path.partition(".")[0]) in stems)
         return sorted(of_format.union(inventory.containers.get(format, ()))) or [path for path, _ in files]
 
     def _likely_format(self, name: str, inventory: Inventory, has_arrays: bool) -> str:
@@ -243,7 +270,7 @@ class Decision:
             return "folder"
         if inventory.has_change_log:
             raise ShardflowError(
-                f"{name}: this is a Delta table, whose log may have removed some of the files; {_IN_PYTHON}, "
+                f"{name}: this is a Delta table, whose log may have removed some of the files; {IN_PYTHON}, "
                 "or pass --format parquet to read all files"
             )
         if inventory.metadata and self._describes_files(
@@ -255,7 +282,9 @@ class Decision:
             return asked[0]
         kind = max(found, key=lambda kind: len(found[kind]))
         is_nested = all("/" in path for paths in found.values() for path in paths)
-        if is_nested and not inventory.media and inventory.loose.total() >= 20 * sum(map(len, found.values())):
+        documents = inventory.loose.total() - inventory.sidecars - inventory.loose["json"]
+        are_large = any(kind in ("tar", "parquet") or any(map(splits.is_piece, paths)) for kind, paths in found.items())
+        if is_nested and not inventory.media and not are_large and documents >= 20 * sum(map(len, found.values())):
             return "folder"  # a tree of source code, say, where a table is one more file
         if kind != FOREIGN and inventory.is_mostly(kind):
             may_be_samples = kind in ("csv", "tsv", "hdf5") or has_arrays
@@ -267,13 +296,28 @@ class Decision:
 
 
 def _ambiguous(name: str, inventory: Inventory) -> ShardflowError:
-    kinds = [kind for kind in inventory.containers if kind != FOREIGN]
+    arrays = inventory.containers.get("hdf5", [])
+    kinds = [kind for kind in inventory.containers if kind != FOREIGN and (kind != "hdf5" or len(arrays) == 1)]
     choices = [f"--format {kind} takes {_MEANINGS[kind]}" for kind in (*kinds, "folder")]
     if inventory.media and not set(kinds).isdisjoint(TABLES):
         choices.append(_JOINING)
+    if len(arrays) > 1:
+        choices.append(f"write one HDF5 file at a time, or if a sample's parts are in several, {IN_PYTHON}")
     if foreign := inventory.containers.get(FOREIGN):
-        choices.append(f"there is no reader for {foreign[0]}, so unpack it, or {_IN_PYTHON}")
+        choices.append(f"there is no reader for {foreign[0]}, so unpack it, or {IN_PYTHON}")
     return ShardflowError(f"{name}: cannot tell how to read these files ({inventory}): {'; '.join(choices)}")
+
+
+def _without_links(folder: str, paths: list[str]) -> list[str]:
+    """A folder such as "latest" may be a link to one that is read under its own name."""
+    if urls.scheme(folder) != "file":
+        return sorted(paths)
+    homes = {home: os.path.realpath(folder + home) for home in {os.path.dirname(path) for path in paths}}
+    is_link = {
+        home: real != os.path.normpath(os.path.join(os.path.realpath(folder), home)) for home, real in homes.items()
+    }
+    first = {homes[home]: home for home in sorted(homes, key=lambda home: (is_link[home], home), reverse=True)}
+    return sorted(path for path in paths if first[homes[os.path.dirname(path)]] == os.path.dirname(path))
 
 
 def _left_out(walk: Walk, chosen: set[str], of_any_split: set[str], format: str) -> Iterator[Skip]:
@@ -283,7 +327,7 @@ def _left_out(walk: Walk, chosen: set[str], of_any_split: set[str], format: str)
             if path in chosen or is_bookkeeping(name):
                 continue
             if path in of_any_split:
-                problem = "of another split"
+                problem = "of another split, or read under another name"
             elif format == "tar" and patterns.is_tar_name(name):
                 problem = problem or "in a subfolder of a folder of shards; name it with ** to take all"
             yield Skip(path, problem or ("no row names it" if format in TABLES else f"not {format} data"))

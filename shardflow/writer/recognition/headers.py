@@ -8,6 +8,10 @@ _YEAR = re.compile(r"(19|20)\d\d").fullmatch
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?").fullmatch
 
 
+def _is_sentence(text: str) -> bool:
+    return len(text.split()) > 4 or (" " in text and text.endswith((".", "?", "!"))) or text.endswith("。")
+
+
 def data_in_header(rows: list[dict[str, str]]) -> str | None:
     """A column's name that is like the cells below it. Rising numbers, such as years, are names."""
     names = list(rows[0]) if rows else []
@@ -22,7 +26,8 @@ def data_in_header(rows: list[dict[str, str]]) -> str | None:
         is_file = "://" in name or ("." in name and media_kind(name) and media_kind(below[0]))
         is_alike = "0" in shape(name) and 2 * list(map(shape, below)).count(shape(name)) > len(below)
         is_category = name in below and 4 * len(set(below)) <= len(below) + 8
-        if is_file or is_alike or is_category:
+        is_sentence = _is_sentence(name) and 2 * sum(map(_is_sentence, below)) > len(below)
+        if is_file or is_alike or is_category or is_sentence:
             return name
     return None
 

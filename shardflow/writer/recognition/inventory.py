@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from shardflow.archive.index import SUFFIX
 from shardflow.catalog import manifest
+from shardflow.catalog.patterns import is_tar_name
 from shardflow.writer.destination import SKIPPED
-from shardflow.writer.recognition import names
-from shardflow.writer.recognition.listing import Directory
+from shardflow.writer.recognition import names, splits
+from shardflow.writer.recognition.listing import WRITTEN, Directory
 from shardflow.writer.recognition.names import FOREIGN, JSON, TABLES
 
 _MOST_TOOLING = 8  # more scripts and pages than this are a corpus
@@ -43,8 +44,12 @@ class Inventory:
         self.metadata: list[str] = []  # tables that are named as the description of the files around them
         self.loose: Counter[str] = Counter()  # the other files, by extension
         self.has_change_log = False
+        self.written: list[str] = []  # the shards of data sets in subfolders, which may be earlier output
         for directory in directories:
             self.has_change_log |= "_delta_log" in directory.subfolders
+            self.written += (
+                directory.path + name for name, problem in directory.files if problem == WRITTEN and is_tar_name(name)
+            )
             self._add(directory)
         self._drop_what_goes_with_tars()
         self.containers = {kind: sorted(paths) for kind, paths in self.containers.items() if paths}
@@ -53,7 +58,9 @@ class Inventory:
         usable = (name for name, problem in directory.files if not problem and "." in name)
         files = [name for name in usable if not (names.is_paperwork(name) or is_bookkeeping(name))]
         kinds = {name: names.container_kind(name) for name in files}
-        plain = {_first_part(name) for name in files if not kinds[name]}
+        others = [name for name in files if not kinds[name] and names.extension_of(name) not in names.SIDECARS]
+        is_corpus = len(others) > _MOST_TOOLING
+        plain = {_first_part(name) for name in others if is_corpus or name[0].isdigit() or not names.is_tooling(name)}
         documents = {_first_part(name) for name in files if kinds[name] == JSON}
         recorded = {_first_part(name) for name in files if names.media_kind(name) not in (None, "array")}
         shards = {_first_part(name) for name in files if kinds[name] == "tar"}
@@ -62,8 +69,9 @@ class Inventory:
             if kind != "tar" and stem in shards and stem not in recorded:
                 continue  # such as a shard's embeddings
             # A table with the stem of another file is a field of that file's sample.
-            is_field = stem in (recorded if kind in ("parquet", FOREIGN) else plain) and kind not in ("tar", "lmdb")
-            is_field |= kind in ("csv", "tsv", "hdf5") and stem in documents
+            is_large = kind in ("parquet", FOREIGN) or (kind in TABLES and splits.is_piece(name))
+            is_field = stem in (recorded if is_large else plain) and kind not in ("tar", "lmdb")
+            is_field |= kind in ("csv", "tsv", "hdf5") and stem in documents and not is_large
             if not kind or is_field:
                 self.loose[names.extension_of(name)] += 1
             elif kind not in (*TABLES, JSON) or not is_temporary(directory.path + name):
@@ -88,12 +96,16 @@ class Inventory:
     def media(self) -> int:
         return sum(count for extension, count in self.loose.items() if names.media_kind(extension))
 
+    @property
+    def sidecars(self) -> int:
+        return sum(self.loose[extension] for extension in names.SIDECARS)
+
     def is_mostly(self, kind: str) -> bool:
         """Whether the other files are no more than a data set of that kind is shipped with."""
         count = len(self.containers.get(kind, ()))
         rivals = sum(map(len, self.containers.values())) - count
         tooling = sum(count for extension, count in self.loose.items() if names.is_tooling(extension))
-        others = rivals + self.loose.total() - min(tooling, _MOST_TOOLING)
+        others = rivals + self.loose.total() - min(tooling, _MOST_TOOLING + min(self.sidecars, 2 * count))
         if not count or (rivals and kind != "tar"):
             return False
         return others < count or (others == 1 and not rivals and not self.media)

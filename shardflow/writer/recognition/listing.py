@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from shardflow.catalog import manifest
 from shardflow.storage.store import as_storage_error
-from shardflow.writer.recognition.names import is_hidden
+from shardflow.writer.recognition.names import is_hidden, media_kind
 
 _HIDDEN = "a hidden or system file"
+WRITTEN = "of a data set of shards in a subfolder"
 
 
 class Directory(NamedTuple):
@@ -16,6 +18,19 @@ class Directory(NamedTuple):
     path: str  # below the root: "" or "a/b/"
     files: list[tuple[str, str | None]]  # each name, and why it cannot be data; a hidden folder is here too
     subfolders: list[str]
+
+
+def _written(name: str) -> str | None:
+    return WRITTEN if media_kind(name) in (None, "array") else None
+
+
+def _marked(directory: Directory) -> Directory:
+    """Shards below a source are often what an earlier write made of it."""
+    if directory.path and any(
+        name == manifest.NAME or name.startswith(manifest.UNFINISHED) for name, _ in directory.files
+    ):
+        directory.files[:] = [(name, problem or _written(name)) for name, problem in directory.files]
+    return directory
 
 
 def on_disk(root: str, dest: str, path: str = "", parents: frozenset[str] = frozenset()) -> Iterator[Directory]:
@@ -38,7 +53,7 @@ def on_disk(root: str, dest: str, path: str = "", parents: frozenset[str] = froz
                 directory.files.append((entry.name, None))
             else:
                 directory.files.append((entry.name, "not a regular file"))
-    yield directory
+    yield _marked(directory)
     for name in directory.subfolders:
         yield from on_disk(root, dest, f"{path}{name}/", parents | {real})
 
@@ -66,7 +81,7 @@ def _branches(tree: dict[str, Any], path: str) -> Iterator[Directory]:
             directory.files.append((name, None))
         else:
             directory.subfolders.append(name)
-    yield directory
+    yield _marked(directory)
     for name in directory.subfolders:
         yield from _branches(tree[name + "/"], f"{path}{name}/")
 

@@ -25,7 +25,9 @@ _PAPERWORK = re.compile(
     r"(read_?me|licen[cs]e|copying|citation|changelog|notice|authors|datasheet|(md5|sha\d+|check)sums?)([._-].*)?"
     r"|(dataset_(infos?|dict)|dataset-metadata|croissant|state)\.json|.*\.(md5|sha\d+|crc|bib|cff)"
 )
-_TOOLING = {"md", "rst", "html", "pdf", "yaml", "yml", "toml", "ini", "py", "sh", "ipynb", "log", "idx", "index"}
+_NUMBERED = re.compile(r"^[a-z_-]+\d+\.(?!\d|md5|sha|crc)")  # "notice_7.txt", but not "license-2.0.txt"
+SIDECARS = {"log", "out", "err", "idx", "index"}  # a job or a reader leaves one for each file
+_TOOLING = {"md", "rst", "html", "pdf", "yaml", "yml", "toml", "ini", "py", "sh", "ipynb", *SIDECARS}
 _MEDIA = {
     **dict.fromkeys((*base.IMAGE, "heic", "heif", "exr", "dng", "jxl", "dcm"), "image"),
     **dict.fromkeys((*base.AUDIO, "m4a", "aac", "aif", "aiff", "au", "sph", "wma", "mid", "midi"), "audio"),
@@ -68,7 +70,10 @@ def is_hidden(name: str) -> bool:
 
 def is_paperwork(name: str) -> bool:
     """Whether the file is about a data set, as a README is."""
-    return bool(_PAPERWORK.fullmatch(name.lower())) and not media_kind(name)
+    name = name.lower()
+    if not _PAPERWORK.fullmatch(name) or media_kind(name) or _NUMBERED.search(name):
+        return False
+    return not format_by_name(name) or "sums." in name
 
 
 def is_tooling(name: str) -> bool:

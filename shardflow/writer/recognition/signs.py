@@ -5,27 +5,27 @@ from collections import Counter
 from collections.abc import Iterable
 
 from shardflow.writer.recognition import names, splits
+from shardflow.writer.recognition.pairs import Pairs
 
 Fields = tuple[str, ...]
 
 _FEW = 20
 _VERY_MANY_FIELDS = 1000
-_MOST_MARKS = 100_000  # enough to tell, in bounded memory
-# Words for a file that goes with another one.
-_COMPANION = re.compile(
-    r"(?<![a-z])(?:(?:segmentation|annotation|ground_?truth|gtfine|gtcoarse|trimap|labelids)[a-z]*"
-    r"|(?:mask|label|gt|seg|depth|disparity|target|lr|lq|low|noisy|blur|hazy|right|matte|alpha)s?(?![a-z]))"
-)
 _WHOLE_SET = re.compile(r"(?<![a-z])(images|labels|features|targets|data|batch|embeddings|x|y)(?![a-z])")
-_NUMBER = re.compile(r"\d+")
+_HOLDS_SETS = {"npz", "mat", "pkl", "pickle"}
+_LANGUAGES = {"en", "de", "fr", "es", "zh", "ru", "src", "tgt", "source", "target"}
 
-
-def is_companion_word(word: str) -> bool:
-    return bool(_COMPANION.fullmatch(word))
+IN_PYTHON = "read it in Python, and pass what you get to sf.write(items, dest, fn)"
+PAIRING = "to pair a folder's files, name each kind, as with --file 'jpg=images/*.jpg' --file 'mask.png=masks/*.png'"
 
 
 def _has_media(fields: Fields) -> bool:
     return any(map(names.media_kind, fields))
+
+
+def _is_recorded(fields: Iterable[str]) -> bool:
+    """An array, unlike an image or a sound, may be a whole data set's."""
+    return any(names.media_kind(field) not in (None, "array") for field in fields)
 
 
 def _is_paperwork(key: str, fields: Fields) -> bool:
@@ -38,20 +38,24 @@ def _general(field: str) -> str:
 
 
 class Survey:
-    """A tally of samples by their fields, and what it says of them."""
+    """A tally of samples by their fields, and what it says of them. `settled`: the caller has named the format."""
 
-    def __init__(self) -> None:
+    def __init__(self, labelled: bool = False, settled: bool = False) -> None:
+        self._labelled = labelled
+        self._settled = settled
         self._counts: Counter[Fields] = Counter()  # without paperwork
-        self._examples: dict[Fields, str] = {}
+        self._examples: dict[Fields, tuple[str, str]] = {}  # a key, and the path of one of its files
         self._first_keys: list[str] = []
         self._fields: set[str] = set()
         self._beside_media: set[str] = set()
         self._media = 0
+        self._classes_of_media: set[str] = set()
         self._apart: int | None = None  # the samples that have no media, and no field that is found beside media
-        self._companions: dict[str, str] = {}  # keys, by their marks
-        self._principals: dict[str, str] = {}
+        self._unnamed = 0
+        self._first_unnamed = ""
+        self._pairs = Pairs()
 
-    def add(self, key: str, fields: Iterable[str], count: int = 1) -> None:
+    def add(self, key: str, fields: Iterable[str], count: int = 1, path: str = "") -> None:
         layout = tuple(fields)
         if _has_media(layout):
             self._media += count
@@ -59,63 +63,92 @@ class Survey:
         elif _is_paperwork(key, layout):
             return
         if layout not in self._counts:
-            self._examples[layout] = key
+            self._examples[layout] = key, path or f"{key}.{layout[0]}"
             self._fields.update(layout)
         if len(self._first_keys) < _FEW:
             self._first_keys.append(key)
         self._counts[layout] += count
         self._apart = None
 
-    def add_media_name(self, key: str, label: str = "") -> None:
-        """Note a sample that is one image or sound, to find its partner. The class `label` is in many keys."""
-        text = key.lower().replace(label.lower(), "")
-        kept = self._companions if _COMPANION.search(text) else self._principals
-        if len(kept) < _MOST_MARKS:
-            name = text.rpartition("/")[2]
-            number = _NUMBER.search(name)
-            kept.setdefault(number[0] if number else _COMPANION.sub("", name).strip("-_ ."), key)
+    def add_files(self, key: str, fields: Iterable[str], path: str, label: str = "") -> None:
+        """As `add`, for a sample that was made by a guess. `path` is its first file's, and `label` its class."""
+        layout = tuple(fields)
+        self.add(key, layout, path=path)
+        if _has_media(layout):
+            self._classes_of_media.add(label)
+            if len(layout) == 1:
+                self._pairs.add(path, label)
+
+    def add_unnamed(self, path: str) -> None:
+        """A file that has no extension."""
+        name = path.rpartition("/")[2]
+        if not names.is_paperwork(name) and not names.is_hidden(name):
+            self._unnamed += 1
+            self._first_unnamed = self._first_unnamed or path
 
     def _is_apart(self, fields: Fields) -> bool:
         return self._beside_media.isdisjoint(fields) and not _has_media(fields)
 
-    def _few_are_apart(self, labelled: bool) -> bool:
+    def _few_are_apart(self) -> bool:
         if self._apart is None:
             self._apart = sum(count for fields, count in self._counts.items() if self._is_apart(fields))
-        is_rare = labelled or self._apart <= _FEW or 5 * self._apart <= self._media
+        is_rare = self._labelled or self._apart <= _FEW or 5 * self._apart <= self._media
         return is_rare and self._apart < self._media
 
-    def why_stray(self, key: str, fields: Iterable[str], labelled: bool = False) -> str | None:
+    def why_stray(self, key: str, fields: Iterable[str], label: str = "") -> str | None:
         """Why these files, which were added with all others, are not a sample."""
         layout = tuple(fields)
         if _has_media(layout):
             return None
         if _is_paperwork(key, layout) and (self._fields.isdisjoint(layout) or 2 * self._media >= self._counts.total()):
             return "about the data set, and not a sample"
-        if self._is_apart(layout) and self._few_are_apart(labelled):
-            return "it shares no field with the samples around it"
+        if not self._is_apart(layout) or not self._few_are_apart() or label not in self._classes_of_media:
+            return None
+        if names.container_kind(f"key.{layout[0]}") not in (None, names.JSON):
+            return "a table or an archive among other files"
+        return None if self._settled else "it shares no field with the samples around it; --format keeps it"
+
+    def doubt(self) -> str | None:
+        """The first strong sign of a wrong guess, with the way out."""
+        if self._unnamed > max(2, self._counts.total()):
+            return f"most files, such as {self._first_unnamed}, have no extension, so they are left out; {IN_PYTHON}"
+        if sign := self.many_fields():
+            return f"{sign}, since a key ends at the first dot"
+        if sign := self._containers(among_media=False):
+            return f"{sign}; write that file, unpacked if it is in a TAR, or {IN_PYTHON}"
+        if sign := self._left_apart():
+            return f"{sign}; write a table with --file FIELD=COLUMN, or {IN_PYTHON}; {PAIRING}"
+        if sign := self._pairs.strong_sign():
+            return f"{sign}; {PAIRING}"
+        if sign := None if self._labelled else self._whole_sets():
+            return f"{sign}; {IN_PYTHON}"
         return None
 
-    def _example(self, fields: Fields) -> str:
-        return f"{self._examples[fields]}.{fields[0]}"
+    def note(self) -> str | None:
+        """The first sign that is also found in data that is read rightly."""
+        if sign := self._pairs.weak_sign():
+            return f"{sign}; {PAIRING}"
+        return self._nothing_shared(without_strays=True)
 
-    def containers(self, tables_too: bool = True) -> str | None:
+    def _containers(self, among_media: bool = True) -> str | None:
         for fields, count in self._counts.items():
-            for field in () if _has_media(fields) else fields:
+            key, path = self._examples[fields]
+            is_stray = not among_media and (self._labelled or (self._is_apart(fields) and self._few_are_apart()))
+            is_sample = _is_recorded(fields) or (_has_media(fields) and self._counts.total() > 1)
+            for field in () if is_sample or is_stray else fields:
                 kind = names.container_kind(f"key.{field}")
                 # Records are often stored many to a field on purpose, but then under numbers, or by the hundred.
-                is_table = kind in (*names.TABLES, "hdf5") and tables_too
-                is_whole = kind == "parquet" or (count <= _FEW and not self._examples[fields][-1:].isdigit())
-                is_piece = splits.is_piece(self._examples[fields]) and count <= _FEW
-                if kind in ("tar", "lmdb", names.FOREIGN) or (is_table and (is_whole or is_piece)):
-                    return f"{self._examples[fields]}.{field} is one field, though such a file holds many samples"
+                is_whole = kind == "parquet" or (count <= _FEW and (not key[-1:].isdigit() or splits.is_piece(key)))
+                if kind in ("tar", "lmdb", names.FOREIGN) or (kind in (*names.TABLES, "hdf5") and is_whole):
+                    name = path if len(fields) == 1 else f"{key}.{field}"
+                    return f"{name} is one field, though such a file holds many samples"
         return None
 
     def many_fields(self) -> str | None:
         fields = max(self._counts, key=len, default=())
         if len(fields) >= _VERY_MANY_FIELDS or (len(fields) >= _FEW and self._counts.total() <= 3):
-            return (
-                f'the one sample "{self._examples[fields]}" has {len(fields):,} fields ({names.some(list(fields), 3)})'
-            )
+            key = self._examples[fields][0]
+            return f'the one sample "{key}" has {len(fields):,} fields ({names.some(list(fields), 3)})'
         return None
 
     def _groups(self, layouts: Iterable[Fields]) -> list[list[Fields]]:
@@ -134,44 +167,44 @@ class Survey:
     def _count(self, layouts: list[Fields]) -> int:
         return sum(self._counts[layout] for layout in layouts)
 
-    def nothing_shared(self, without_strays: bool = False, labelled: bool = False) -> str | None:
+    def _nothing_shared(self, without_strays: bool = False) -> str | None:
         layouts = [layout for layout, _ in self._counts.most_common(1000)]
         if without_strays:
-            layouts = [layout for layout in layouts if not self.why_stray(self._examples[layout], layout, labelled)]
+            layouts = [layout for layout in layouts if not self._is_stray(layout)]
         groups = self._groups(layouts)
         if len(groups) < 2:
             return None
         parts = [f"{self._count(group):,} with {names.some(list(group[0]), 3)}" for group in groups]
         return f"some samples share no field with the others ({'; '.join(parts[:4])})"
 
-    def left_apart(self, labelled: bool) -> str | None:
+    def _is_stray(self, fields: Fields) -> bool:
+        key = self._examples[fields][0]
+        return any(self.why_stray(key, fields, label) for label in self._classes_of_media if label in key)
+
+    def _left_apart(self) -> str | None:
         """Files among media that may be their labels or captions."""
-        if not self._media or (labelled and self._few_are_apart(labelled)):
+        if not self._media or (self._labelled and self._few_are_apart()):
             return None
         for fields in self._counts:
             if self._is_apart(fields) and not all(map(names.is_tooling, fields)):
-                media = self._example(next(filter(_has_media, self._counts)))
-                return f"{self._example(fields)} may describe files such as {media}, but has no stem in common with one"
+                media = self._examples[next(filter(_has_media, self._counts))][1]
+                return f"{self._examples[fields][1]} may describe files such as {media}, but is in no sample with one"
         return None
 
-    def halves(self) -> str | None:
-        """Images whose masks, say, are in another folder or have a longer stem."""
-        paired = [mark for mark in self._companions if mark in self._principals]
-        if paired and 2 * len(paired) >= max(len(self._companions), len(self._principals) // 4):
-            return f"{self._companions[paired[0]]} and {self._principals[paired[0]]} look like parts of one sample"
-        return None
-
-    def whole_sets(self) -> str | None:
+    def _whole_sets(self) -> str | None:
         """A few files with names such as train.txt or labels.npy."""
-        is_recorded = any(names.media_kind(field) not in (None, "array") for field in self._fields)
-        if is_recorded or self._counts.total() > _FEW:
+        if _is_recorded(self._fields) or not 0 < self._counts.total() <= _FEW:
             return None
         stems = [key.rpartition("/")[2].lower() for key in self._first_keys]
         named = [stem for stem in stems if splits.keyword(stem) or _WHOLE_SET.search(stem)]
         if len(set(map(names.shape, named))) > 1 and 2 * len(named) >= len(stems):
             return f"{names.some(named)} look like whole splits or columns, and not like one sample each"
+        extensions = set(map(names.extension_of, self._fields))
+        is_parallel = len(extensions) > 1 and not extensions.isdisjoint(_LANGUAGES)
+        if (is_parallel and not stems[0].isdigit()) or (len(stems) == 1 and not extensions.isdisjoint(_HOLDS_SETS)):
+            return f"{next(iter(self._examples.values()))[1]} looks like a whole data set, and not like one sample"
         return None
 
     def signs(self) -> list[str]:
         """What `info` warns of."""
-        return list(filter(None, [self.containers(), self.many_fields(), self.nothing_shared()]))
+        return list(filter(None, [self._containers(), self.many_fields(), self._nothing_shared()]))

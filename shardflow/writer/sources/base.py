@@ -32,6 +32,7 @@ class Context(NamedTuple):
     append: bool = False
     has_fn: bool = False
     settled: bool = False  # the caller has said how to read the source, so a doubt is only a warning
+    keeps_strays: bool = False  # samples are looked up by key, so an odd one does no harm
     root: str = ""  # the folder that was named, with its slash
     split: str | None = None  # one that is to be found inside the source
 
@@ -54,6 +55,13 @@ class Source:
 
     def describe(self, fingerprint: Fingerprint) -> None:
         raise NotImplementedError
+
+    def departures(self) -> list[Any]:
+        """After `describe`: what makes the samples differ from those that version 0.1 gave. Mostly there is nothing."""
+        return []
+
+    def look_further(self) -> None:
+        """Raise now what the first items would not show, even if that takes a while."""
 
     def content(self) -> str:
         """A hash of the items given so far, for a source that `describe` cannot see through."""

@@ -234,7 +234,8 @@ class RowToSample:
             if columns is None and self.text_cells:
                 return row.cells
             plain = functools.partial(_jsonable, with_bytes=extension in base.MSGPACK)
-            return {name: self._cell(row, name, plain) for name in columns or self._without_files(row)}
+            row = row if columns else self._without_files(row)
+            return {name: self._cell(row, name, plain) for name in columns or row.cells}
         if extension == "npy":
             parts = [self._cell(row, name, self._numbers) for name in columns]
             return parts[0] if len(parts) == 1 and parts[0].ndim else np.concatenate([part.ravel() for part in parts])
@@ -244,12 +245,13 @@ class RowToSample:
             return self._cell(row, columns[0], functools.partial(self._content, row))
         return self._cell(row, columns[0], lambda cell: encode(field, _value(cell, extension)))
 
-    def _without_files(self, row: Row) -> list[str]:
+    def _without_files(self, row: Row) -> Row:
         """The whole row, but for the files that have fields of their own."""
         stored = set(self.embedded.values())
         for field, columns in self.fields.items():
             stored.update(name for name in columns or () if _holds_files(field, row.cells.get(name)))
-        return [name for name in row.cells if name not in stored]
+        cells = {name: media.beside_files(cell) if name in stored else cell for name, cell in row.cells.items()}
+        return row._replace(cells={name: cell for name, cell in cells.items() if cell or name not in stored})
 
     def _numbers(self, cell: Any) -> np.ndarray:
         if isinstance(cell, str) and cell.lstrip().startswith("["):

@@ -24,6 +24,16 @@ def files_in(cell: Any) -> list[Any]:
     return items if items and all(item is None or is_file(item) for item in items) and any(items) else []
 
 
+def beside_files(cell: Any) -> Any:
+    """What the cell holds apart from its files and their paths, such as an image's caption."""
+    if isinstance(cell, list):
+        rest = list(map(beside_files, cell))
+        return rest if any(rest) else None
+    return (
+        {name: item for name, item in cell.items() if name not in ("bytes", "path")} if isinstance(cell, dict) else None
+    )
+
+
 def path_in(file: Any) -> str | None:
     """Of a file that is only named."""
     return file["path"] if isinstance(file, dict) and file["bytes"] is None else None

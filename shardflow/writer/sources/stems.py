@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from shardflow.fields.base import IMAGE
 from shardflow.writer.recognition.names import stem_and_field
-from shardflow.writer.recognition.signs import is_companion_word
+from shardflow.writer.recognition.pairs import is_companion_word
 
 Files = dict[str, str]  # field -> file name
 
@@ -14,7 +14,7 @@ def _shared_beginnings(stems: set[str]) -> set[str]:
     middles: dict[str, set[str]] = defaultdict(set)
     for stem in stems:
         first, _, middle = stem.partition(".")
-        if middle[:1].isalpha():
+        if middle[:1].isalpha() and not (first.istitle() and first.isalpha() and middle.istitle()):  # a person's name
             middles[first].add(middle.lower())
     counts = Counter(middle for found in middles.values() for middle in found)
 

@@ -1,6 +1,7 @@
 """Tables as sources: what the formats share."""
 
 import itertools
+import logging
 import os
 import re
 import unicodedata
@@ -23,6 +24,8 @@ from shardflow.writer.recognition.names import shape, some
 from shardflow.writer.sources import media
 from shardflow.writer.sources.base import Context, Source
 from shardflow.writer.sources.columns import PLACEHOLDER, Columns, Row, RowToSample, label_text, resolve, whole_number
+
+log = logging.getLogger("shardflow")
 
 BATCH_ROWS = 1024
 _ROWS_FOR_NAMES = 1000  # rows of JSON Lines need not all have the same columns
@@ -91,6 +94,8 @@ class Table(Source):
             self._own_classes = None if labels else stored.get(columns[0])
             self._used = set(columns)
             self.classes = classes or self._own_classes or self._class_names(columns[0])
+            if classes and not self._own_classes and not labels:
+                self._refuse_counting_from_1(columns[0], classes)
             self._are_names |= not classes and not self._own_classes
         elif label and not fields:
             self._own_classes = self.classes = stored[label]
@@ -107,7 +112,15 @@ class Table(Source):
         )
         self._used = self.load.columns()
         count = f"{len(self.urls):,} {self.kind} file{'s' * (len(self.urls) > 1)}"
+        if len(kinds := self._kinds()) > 1:
+            count += f" ({some([urls.split(urls.redact(url))[1] for url in kinds], 4)})"
+        if embedded and len(stored) > 1 and not label:
+            log.warning("%s: %s are all labels, so none is in cls; choose with --field", table, some(list(stored)))
         self.reading = f"the rows of {count}, with the columns {some(self.names, 12)}"
+
+    def _kinds(self) -> list[str]:
+        """One of each run of files whose names differ only in numbers."""
+        return list({shape(urls.split(url)[1]): url for url in self.urls}.values())
 
     def _files(self, url: str) -> list[str]:
         return list(patterns.glob(self._context.storage, url, shards_only=False)) if patterns.is_glob(url) else [url]
@@ -149,6 +162,22 @@ class Table(Source):
             return numbers_of(classes)
         places = {str(number): number for number in range(len(classes))}
         return places | numbers_of(classes) if len(set(classes)) == len(classes) else places
+
+    def _refuse_counting_from_1(self, column: str, classes: list[str]) -> None:
+        """Skipping the last class as unknown would leave each other one with its neighbour's name."""
+        if any(whole_number(name) is not None for name in classes):
+            return
+        highest = 0
+        for row in (row for row in self.items() if isinstance(row, Row)):
+            number = whole_number(row.cells.get(column))
+            if number == 0 or (number is None and not highest):
+                return
+            highest = max(highest, number or 0)
+        if highest == len(classes):
+            raise ShardflowError(
+                f'{self.name}: the labels in column "{column}" count from 1, and --classes from 0; put a name for the '
+                f"unused 0 first, as in --classes none,{classes[0]},..."
+            )
 
     def _class_names(self, column: str) -> list[str] | None:
         """Labels are names if none of them is a number. A mixture is likelier a mistake, and must be asked for."""
@@ -200,19 +229,25 @@ class Table(Source):
         """Refuse what is likelier a misreading than data. Files that are named alike are taken to be alike."""
         if not from_folder or self._context.settled:
             return
-        kinds = {shape(urls.split(url)[1]): url for url in self.urls}
+        kinds = self._kinds()
         seen: dict[frozenset[str], str] = {}
         used = self._used
         self._used = None
-        for url in list(kinds.values())[: _MOST_COMPARED if len(kinds) > 1 else 0]:
+        for url in kinds[: _MOST_COMPARED if len(kinds) > 1 else 0]:
             names = frozenset(_first_rows(itertools.islice(self._rows(url, urls.redact(url)), 20))[0])
-            if other := next((each for each in seen if not (each <= names or names <= each)), None):
+            # A Parquet set may have gained a column on the way.
+            alike = [
+                each for each in seen if each == names or (self.kind == "Parquet" and (each < names or names < each))
+            ]
+            if names and (other := next((each for each in seen if each not in alike), None)):
                 raise ShardflowError(
-                    f"{seen[other]} has the column {min(other - names)!r} and {urls.redact(url)} has "
-                    f"{min(names - other)!r} instead, so they look like different tables; name the files to write, "
-                    "or merge them by naming their --format"
+                    f"only one of {seen[other]} and {urls.redact(url)} has the column {min(other ^ names)[:80]!r}, so "
+                    "they look like different tables; name the files to write, or merge them by naming their --format"
+                    + ". If they have no header, pass --no-header"
+                    * self.text_cells
                 )
-            seen[names] = urls.redact(url)
+            if names:
+                seen[names] = urls.redact(url)
         self._used = used
 
     def _rows(self, url: str, name: str) -> Iterator[Row | SampleError]:
@@ -250,11 +285,12 @@ class Table(Source):
                     fingerprint.add_file(url, os.path.getsize(url))
             else:
                 fingerprint.add(self._context.storage.info(url))
-        if self._partitions or self.load.embedded:
-            fingerprint.add((list(self._partitions.values()), self.load.embedded))
         for path in sorted(self.named_files()) if self.load.described else ():
             if os.path.isfile(path) and os.access(path, os.R_OK):  # if not, `load` says so
                 fingerprint.add_file(path, os.path.getsize(path))
+
+    def departures(self) -> list[Any]:
+        return [*self._partitions.values(), *self.load.embedded.items()]
 
 
 def names_in(rows: Iterator[Row | SampleError]) -> list[str]:

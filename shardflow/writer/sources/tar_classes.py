@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Callable, Iterator
 
+from shardflow.catalog import patterns
 from shardflow.storage import urls
 from shardflow.writer.recognition import listing
 from shardflow.writer.sources.base import Context, Skip
@@ -28,7 +29,7 @@ class ClassFolders:
             paths = {member: posixpath.normpath("/" + member)[1:] for member in members_of(number)}
             folder = listing.common_folder([shard.removeprefix(home)])
             if not folder and len(shards) > 1 and not any("/" in path for path in paths.values()):
-                folder = urls.split(shard)[1].partition(".")[0] + "/"  # a TAR for each class
+                folder = patterns.without_tar_suffix(urls.split(shard)[1]) + "/"  # a TAR for each class
             self._paths.append({member: folder + path for member, path in paths.items()})
         self._wrapper = self._find_wrapper(context.split)
         every = [path for number in range(len(shards)) for path in self._members(number)]

@@ -7,7 +7,7 @@ import logging
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -24,13 +24,15 @@ from shardflow.writer.classes import numbers_of, unknown_class
 from shardflow.writer.encoding import safe_key
 from shardflow.writer.fingerprint import Fingerprint
 from shardflow.writer.recognition import splits
-from shardflow.writer.recognition.names import media_kind
+from shardflow.writer.recognition.names import media_kind, shape
 from shardflow.writer.recognition.signs import Survey
 from shardflow.writer.sources.base import Context, Item, Skip, Source
 from shardflow.writer.sources.tar_classes import ClassFolders, Place
 from shardflow.writer.sources.tree import refuse_or_warn
 
 log = logging.getLogger("shardflow")
+
+_MOST_LOOKED_AT = 4
 
 
 def _load(payload: dict[str, Any] | Failure) -> dict[str, Any]:
@@ -95,7 +97,7 @@ class Tars(Source):
         self.classes = self._set.classes
         self.count = int(self._set.item_counts.sum()) if table.indexed else None
         self._context = context
-        self._survey = Survey()  # of the shards that have been regrouped
+        self._survey = Survey(settled=context.settled)  # of the shards that have been regrouped
         self._has_warned = False
         self._folders: ClassFolders | None = None
         self.reading = f"the samples in {len(table.shards):,} TAR{'s' * (len(table.shards) != 1)}"
@@ -157,6 +159,8 @@ class Tars(Source):
             for member in self._members(number):
                 place = place_of(member[0])
                 if isinstance(place, str):
+                    if "." not in member[0].rpartition("/")[2]:
+                        self._survey.add_unnamed(member[0])
                     yield Skip(f"{shard}: {member[0]}", place)
                     continue
                 if member[4]:
@@ -169,37 +173,52 @@ class Tars(Source):
                 database.execute("INSERT INTO members VALUES (?, ?, ?, ?, ?, ?)", row)
                 at += file.write(member[3])
             file.flush()
-            survey = None if self._folders else self._judge(shard, database)
+            survey = (
+                None if self._folders or self._context.keeps_strays else self._judge(shard, _fields_by_key(database))
+            )
             for key, rows in _by_key(database):
                 if survey and (reason := survey.why_stray(key, _fields(rows))):
-                    yield from (Skip(f"{shard}: {key}.{field}", reason) for field in _fields(rows))
+                    yield Skip(f"{shard}: " + ", ".join(f"{key}.{field}" for field in _fields(rows)), reason)
                     continue
                 for sample in _samples(shard, key, iter(rows), file.fileno(), self._set.limits):
                     yield _labelled(sample, rows[0][5])
 
-    def _judge(self, shard: str, database: sqlite3.Connection) -> Survey:
+    def _judge(self, shard: str, samples: Iterable[tuple[str, list[str]]]) -> Survey:
         """Any archive can be read as samples, so look for signs that this one was not made of them."""
-        own = Survey()
-        every = self._survey
+        own = Survey(settled=self._context.settled)
         folders = set()
-        for key, rows in _by_key(database):
-            fields = _fields(rows)
-            own.add(key, fields)
-            every.add(key, fields)
+        for key, fields in samples:
+            own.add_files(key, fields, f"{key}.{fields[0]}")
+            self._survey.add_files(key, fields, f"{key}.{fields[0]}")
             folders.add(key.rpartition("/")[0])
-            if len(fields) == 1 and media_kind(fields[0]):
-                every.add_media_name(key)
-        doubt = every.containers() or every.many_fields() or every.left_apart(False) or every.halves()
-        doubt = doubt or every.whole_sets()
-        if doubt and not self._has_warned:
-            refuse_or_warn(
-                shard, f"{doubt}. To have it read as a folder, unpack the TAR", "--format tar", self._context
-            )
-            self._has_warned = True
-        named = sorted(filter(None, set(map(splits.keyword, folders))))
-        if len(named) > 1 and all(map(splits.keyword, folders - {""})):
-            log.warning("%s: its folders %s look like splits, and are merged", shard, ", ".join(named))
+        if not self._has_warned:
+            doubt = self._survey.doubt()
+            note = None if doubt else own.note()
+            self._refuse_or_warn(shard, doubt)
+            if note:
+                log.warning("%s: %s", shard, note)
+            self._has_warned = bool(doubt or note)
+        splits.warn_of_merging(shard, splits.named_in(folders), "unpack it to choose one with --split")
         return own
+
+    def _refuse_or_warn(self, shard: str, doubt: str | None) -> None:
+        advice = "Unpacked, a TAR can be written as a folder"
+        refuse_or_warn(shard, doubt and f"{doubt}. {advice}", "--format tar", self._context)
+
+    def look_further(self) -> None:
+        """TARs such as images.tar and labels.tar show only together that they do not hold samples."""
+        names = [urls.redact(shard.url) for shard in self._set.table.shards]
+        kinds = {shape(name): number for number, name in enumerate(names) if urls.scheme(name) != "pipe"}
+        if self._portions or self._folders or self._context.settled or len(kinds) < 2:
+            return
+        survey = Survey()
+        for number in list(kinds.values())[:_MOST_LOOKED_AT]:
+            samples: dict[str, list[str]] = {}
+            for key, field in filter(None, (split_name(member[0]) for member in self._members(number))):
+                samples.setdefault(key, []).append(field)
+            for key, fields in samples.items():
+                survey.add_files(key, dict.fromkeys(fields), f"{key}.{fields[0]}")
+            self._refuse_or_warn(names[number], survey.doubt())
 
     def describe(self, fingerprint: Fingerprint) -> None:
         table = self._set.table
@@ -218,6 +237,10 @@ class Tars(Source):
 def _by_key(database: sqlite3.Connection) -> Iterator[tuple[str, list[Any]]]:
     rows = database.execute("SELECT *, min(rowid) OVER (PARTITION BY key) AS first FROM members ORDER BY first, rowid")
     return ((key, list(members)) for key, members in itertools.groupby(rows, lambda row: os.fsdecode(row[0])))
+
+
+def _fields_by_key(database: sqlite3.Connection) -> Iterator[tuple[str, list[str]]]:
+    return ((key, _fields(rows)) for key, rows in _by_key(database))
 
 
 def _fields(rows: list[Any]) -> list[str]:

@@ -13,13 +13,13 @@ from shardflow.errors import SampleError, ShardflowError
 from shardflow.fields.decode import load_json
 from shardflow.limits import refusal
 from shardflow.storage import urls
-from shardflow.writer.fingerprint import Fingerprint
 from shardflow.writer.recognition import headers
 from shardflow.writer.recognition.names import extension_of
+from shardflow.writer.recognition.signs import IN_PYTHON
 from shardflow.writer.sources.base import Context
 from shardflow.writer.sources.columns import Row
 from shardflow.writer.sources.opening import not_text, open_file
-from shardflow.writer.sources.quoting import is_quoted
+from shardflow.writer.sources.quoting import BACKSLASHES, has_backslashes, is_quoted
 from shardflow.writer.sources.tables import Table, names_in
 
 _UNDECODED = re.compile("[\udc80-\udcff]").search  # what "surrogateescape" makes of a byte that is not text
@@ -67,7 +67,7 @@ class Csv(_TextTable):
         self._header_is_assumed = header is None
         self._delimiter = "\t" if delimiter == r"\t" else delimiter
         if self._delimiter is not None and len(self._delimiter) != 1:
-            raise ValueError(f"the delimiter must be one character, not {delimiter!r}")
+            raise ValueError(f"the delimiter must be one character, not {delimiter!r}; or else {IN_PYTHON}")
         if quoting not in (None, True, False) or type(quoting) is int:  # csv.QUOTE_ALL is 1, and QUOTE_MINIMAL 0
             raise ValueError(f"quoting is True or False, not {quoting!r}")
         self._quoting = quoting
@@ -122,6 +122,9 @@ class Csv(_TextTable):
                         yield line + 1 + bool(hint), cells
                     line = reader.line_num
             except csv.Error as error:
+                with self._open(url, "") as again:
+                    if has_backslashes(next(itertools.islice(again, line + bool(hint), None), "")):
+                        raise ShardflowError(f"{name}: line {line + 1 + bool(hint)} {BACKSLASHES}") from None
                 raise ShardflowError(
                     f"{name}: line {line + 1 + bool(hint)}: a quote is unclosed or misplaced ({error}); "
                     "if quotes are part of the text, pass --no-quoting"
@@ -172,10 +175,17 @@ class Csv(_TextTable):
             say_once(f"{name}: row 1 has no numbers where the rows below do; if it is a header or units, remove it")
         super().check_reading(from_folder)
 
-    def describe(self, fingerprint: Fingerprint) -> None:
-        super().describe(fingerprint)
-        if self._quoted.get(self.urls[0]) is False:  # version 0.1 gave other rows
-            fingerprint.add("unquoted")
+    def look_further(self) -> None:
+        for url in self.urls:
+            next(self._records(url, urls.redact(url)), None)
+
+    def departures(self) -> list[Any]:
+        if self._quoted:  # tabs or bars, so each file is looked at in any case
+            self.look_further()
+        return [
+            *super().departures(),
+            *(number for number, url in enumerate(self.urls) if not self._quoted.get(url, True)),
+        ]
 
 
 class Tsv(Csv):

@@ -1,32 +1,29 @@
 """From the names in a tree of folders to samples, labelled by their top folder on request."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from shardflow.errors import ShardflowError
 from shardflow.fields.base import IMAGE
 from shardflow.writer import classes as class_lists
 from shardflow.writer.encoding import safe_key
 from shardflow.writer.recognition import names, splits
+from shardflow.writer.recognition.folders import Folders, Walk
 from shardflow.writer.recognition.listing import Directory
-from shardflow.writer.recognition.signs import Survey
-from shardflow.writer.sources import stems
+from shardflow.writer.recognition.signs import PAIRING, Survey
+from shardflow.writer.sources import pairing, stems
 from shardflow.writer.sources.base import Context, Skip
 
 log = logging.getLogger("shardflow")
 
 Planned = tuple[str, str, stems.Files, int | None]  # a sample's key, folder, files and label
 
-_NOT_CLASSES = {"images", "imgs", "jpegimages", "imagesets", "annotations", "annotation", "labels", "masks", "meta"}
-_NOT_CLASSES |= {"data", "audio", "wavs", "clips", "videos", "captions"}
+_NO_EXTENSION = "no extension to name its field"
 
 
 def refuse_or_warn(name: str, doubt: str | None, flag: str, context: Context) -> None:
     if doubt and not context.settled:
-        raise ShardflowError(
-            f"{name}: {doubt}. Pass {flag} to write the files as they are. Otherwise write a table that names them, "
-            "with --file jpg=COLUMN, or build each sample in Python with sf.write(items, dest, fn)"
-        )
+        raise ShardflowError(f"{name}: {doubt}. To go on all the same, pass {flag}")
     if doubt:
         log.warning("%s: %s", name, doubt)
 
@@ -37,61 +34,43 @@ class FileTree:
     def __init__(
         self,
         name: str,
-        walk: Callable[[], Iterator[Directory]],
+        walk: Walk,
         labelled: bool,
         classes: list[str] | None,
         flag: str,
         context: Context,
+        patterns: Mapping[str, str] | None = None,
     ) -> None:
         self._name = name
-        self._split = context.split
-        self._prefix = self._find_split(next(walk()).subfolders, labelled)
-        self._survey = Survey()
+        self._patterns = patterns
+        self._folders = Folders(name, walk, context.split, labelled)
+        self._survey = Survey(labelled, context.settled)
         self._labels: dict[str, int] = {}
         self.classes = classes
         if labelled:
-            self._number_classes(self._within_split(walk()), context.settled)
-        self.samples = 0
-        doubt = self._look_at_all(walk())
+            self._number_classes(flag, context)
+        merged = self._look_at_all(walk())
+        if not context.split:
+            splits.warn_of_merging(name, merged)
+        if patterns:
+            return
+        doubt = self._survey.doubt()
+        if companion := self._folders.left_companion():
+            doubt = f"{companion} seems to go with the split {context.split}, and would be left out; {PAIRING}"
         refuse_or_warn(name, doubt, flag, context)
-        if not doubt and (sign := self._survey.nothing_shared(without_strays=True, labelled=labelled)):
-            log.warning("%s: %s", name, sign)
+        if not doubt and (note := self._survey.note()):
+            log.warning("%s: %s", name, note)
 
-    def _find_split(self, folders: list[str], labelled: bool) -> str:
-        """The path of the chosen split. "train" alone may be a class."""
-        named = [folder for folder in folders if splits.keyword(folder)]
-        if self._split in folders:
-            return f"{self._split}/"
-        if self._split == splits.ALL and labelled:
-            raise ShardflowError(f"{self._name}: write one split, and then each other with --append and --classes")
-        if self._split not in (None, splits.ALL):
-            raise splits.no_such(self._name, str(self._split), named)
-        if not self._split and 2 * len(named) > len(folders) > 1:
-            if labelled:
-                raise ShardflowError(
-                    f"{self._name}: its folders are splits ({names.some(named)}), and not classes; choose one, as with "
-                    f"--split {named[0]}"
-                )
-            splits.warn_of_merging(self._name, named)
-        return ""
-
-    def _within_split(self, directories: Iterable[Directory]) -> Iterator[Directory]:
-        return (directory for directory in directories if directory.path.startswith(self._prefix))
-
-    def _number_classes(self, directories: Iterator[Directory], settled: bool) -> None:
-        folders = next(directories).subfolders
+    def _number_classes(self, flag: str, context: Context) -> None:
+        folders = self._folders.class_folders()
         if not folders:
             raise ShardflowError(f"{self._name}: --labels folders needs a subfolder for each class, and there are none")
+        if self.classes is None or set(folders).isdisjoint(self.classes):
+            refuse_or_warn(self._name, self._folders.why_not_classes(), flag, context)
         if self.classes is None:
-            wraps_classes = len(folders) == 1 and len(next(directories).subfolders) > 1
-            are_kinds = 2 * sum(folder.lower() in _NOT_CLASSES for folder in folders) >= len(folders)
-            if (wraps_classes or are_kinds) and not settled:
-                raise ShardflowError(
-                    f"{self._name}: its folders ({names.some(folders)}) do not look like classes; name the folder "
-                    "that holds the class folders, or if they are classes, list them with --classes"
-                )
-            self.classes = folders
-            class_lists.note_numbers(self._name, folders)
+            self.classes = self._folders.classes_of_all_splits()
+            self._folders.note_inner_classes()
+            class_lists.note_numbers(self._name, self.classes)
         numbers = class_lists.numbers_of(self.classes)
         for folder in folders:
             name = folder.lstrip("0") or "0" if folder.isdigit() and folder not in numbers else folder
@@ -100,68 +79,84 @@ class FileTree:
             self._labels[folder] = numbers[name]
 
     def _class_of(self, path: str) -> str:
-        return path.removeprefix(self._prefix).partition("/")[0] if self._labels else ""
+        return self._folders.class_of(path) if self._labels else ""
 
-    def _look_at_all(self, directories: Iterator[Directory]) -> str | None:
-        """The first reason to doubt this reading."""
-        survey = self._survey
-        unnamed: list[str] = []
-        for item in self._planned(directories):
+    def _look_at_all(self, directories: Iterator[Directory]) -> set[str]:
+        """Fills the survey, and gives the splits that the samples are of."""
+        folders = set()
+        for item in self.planned(directories):
             if isinstance(item, Skip):
-                if item.reason.startswith("no extension") and not names.is_paperwork(item.name.rpartition("/")[2]):
-                    unnamed.append(item.name)
+                if item.reason == _NO_EXTENSION:
+                    self._survey.add_unnamed(item.name)
                 continue
             key, folder, files, _ = item
-            survey.add(key, files)
-            self.samples += 1
-            if len(files) == 1 and names.media_kind(*files):
-                survey.add_media_name(key, self._class_of(folder))
-        labelled = bool(self._labels)
-        if len(unnamed) > max(2, self.samples):
-            return f"most files, such as {unnamed[0]}, have no extension to name their field"
-        whole_sets = None if labelled else survey.whole_sets()
-        return survey.many_fields() or survey.left_apart(labelled) or survey.halves() or whole_sets
+            path = folder + next(iter(files.values()))
+            self._survey.add_files(key, files, path, self._class_of(path))
+            folders.add(path.rpartition("/")[0].removeprefix(self._class_of(path)))
+        return splits.named_in(folders)
 
     def items(self, directories: Iterable[Directory]) -> Iterator[Planned | Skip]:
         """Of the whole tree, or of a part of it."""
-        for item in self._planned(directories):
-            reason = None if isinstance(item, Skip) else self._survey.why_stray(item[0], item[2], bool(self._labels))
-            if reason:
-                assert not isinstance(item, Skip)
+        for item in self.planned(directories):
+            if not isinstance(item, Skip) and (reason := self.why_stray(item)):
                 yield from (Skip(item[1] + name, reason) for name in item[2].values())
             else:
                 yield item
 
-    def _planned(self, directories: Iterable[Directory]) -> Iterator[Planned | Skip]:
+    def why_stray(self, planned: Planned) -> str | None:
+        key, folder, files, _ = planned
+        return None if self._patterns else self._survey.why_stray(key, files, self._class_of(folder))
+
+    def planned(self, directories: Iterable[Directory]) -> Iterator[Planned | Skip]:
+        """With the strays among them."""
+        paths: list[str] = []
         for directory in directories:
             label = self._labels.get(self._class_of(directory.path))
             usable = []
             for name, problem in directory.files:
-                if not directory.path.startswith(self._prefix):
+                if not directory.path.startswith(self._folders.chosen):
                     problem = problem or "not in the chosen split"
-                if not all(names.stem_and_field(name)):
-                    problem = problem or "no extension to name its field"
+                if not self._patterns and not all(names.stem_and_field(name)):
+                    problem = problem or _NO_EXTENSION
                 if self._labels and label is None:
                     problem = problem or "not in a class folder"
                 if problem:
                     yield Skip(directory.path + name, problem)
                 else:
                     usable.append(name)
-            yield from _samples(directory.path, usable, label)
+            if self._patterns:
+                paths += (directory.path + name for name in usable)
+            else:
+                yield from _samples(directory.path, usable, label)
+        if self._patterns:
+            yield from self._paired(paths, self._patterns)
+
+    def _paired(self, paths: list[str], patterns: Mapping[str, str]) -> Iterator[Planned | Skip]:
+        keys: set[str] = set()
+        for found in pairing.paired(self._name, paths, patterns):
+            if isinstance(found, Skip):
+                yield found
+                continue
+            stem, files = found
+            yield _new_key(stem, keys), "", files, self._labels.get(self._class_of(next(iter(files.values()))))
+
+
+def _new_key(stem: str, keys: set[str]) -> str:
+    key = safe_key(stem)
+    number = 1
+    while key in keys:
+        number += 1
+        key = f"{safe_key(stem)}~{number}"
+    keys.add(key)
+    return key
 
 
 def _samples(folder: str, files: list[str], label: int | None) -> Iterator[Planned | Skip]:
     groups = stems.group(files, one_image_each=label is not None)
     photos = label is not None and 2 * sum(not IMAGE.keys().isdisjoint(group) for _, group in groups) >= len(groups)
-    keys = set()
+    keys: set[str] = set()
     for stem, group in groups:
         if photos and IMAGE.keys().isdisjoint(group):
             yield from (Skip(folder + name, "not an image, in a folder of images") for name in group.values())
-            continue
-        key = safe_key(folder + stem)
-        number = 1
-        while key in keys:
-            number += 1
-            key = f"{safe_key(folder + stem)}~{number}"
-        keys.add(key)
-        yield key, folder, group, label
+        else:
+            yield _new_key(folder + stem, keys), folder, group, label
