@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import shardflow.compat as compat
     import shardflow.image as image
     from shardflow.annotating.annotate import annotate
-    from shardflow.constructors import from_dataset, mix, shards
+    from shardflow.constructors import from_dataset, mix, shards, tokens
     from shardflow.derived.attach import attach
     from shardflow.derived.select import select
     from shardflow.errors import ShardflowError
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from shardflow.pipeline import Pipeline
     from shardflow.samples import Samples
     from shardflow.stages.collate import pad_collate
+    from shardflow.stages.packed_collate import packed_collate
     from shardflow.writer.convert import write
     from shardflow.writer.shard_writer import ShardWriter
+    from shardflow.writer.tokens.tokenize import tokenize
 
 __all__ = [
     "Limits",
@@ -34,9 +36,12 @@ __all__ = [
     "from_dataset",
     "image",
     "mix",
+    "packed_collate",
     "pad_collate",
     "select",
     "shards",
+    "tokenize",
+    "tokens",
     "write",
 ]
 
@@ -52,9 +57,12 @@ _HOMES = {
     "attach": "derived.attach",
     "from_dataset": "constructors",
     "mix": "constructors",
+    "packed_collate": "stages.packed_collate",
     "pad_collate": "stages.collate",
     "select": "derived.select",
     "shards": "constructors",
+    "tokenize": "writer.tokens.tokenize",
+    "tokens": "constructors",
     "write": "writer.convert",
 }
 

@@ -94,7 +94,7 @@ def _compile(recipe: Recipe, mix: _InMix | None, lanes: Lanes | None, counts: bo
     program = Program(source, recipe.options, shuffling, name, children, rotates=True, lanes=lanes and lanes.number)
     program.counted.append(source.counted and all(map(_has_fixed_epochs, children.values())))
     program.endless.append(source.endless)
-    program.form = max((child.form for child in children.values()), default=Form.SAMPLES)
+    program.form = max((child.form for child in children.values()), default=source.form)
     kinds = {child.collated for child in children.values()} or {False}
     program.collated = kinds.pop() if len(kinds) == 1 else None
     _fuse(program, [*source.first_stages(recipe.options), *operations])
@@ -180,7 +180,7 @@ def _tell_what_precedes(operation: Stage | Step, program: Program) -> Stage | St
         if program.form > Form.UNGROUPED:
             raise ValueError(
                 "split goes by each sample's key, and these items hold several samples, which would change sides "
-                "from epoch to epoch; put split before batch, bucket and pack"
+                "from epoch to epoch; put split before batch, bucket and pack, or before sf.tokenize"
             )
         return replace(operation, own_keys=program.form is Form.UNGROUPED)
     return operation

@@ -1,15 +1,18 @@
-"""Where a pipeline starts: shards, a map-style dataset, or a mix of other pipelines."""
+"""Where a pipeline starts: shards, a token set, a map-style dataset, or a mix of other pipelines."""
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from shardflow.catalog.dataset import IndexOption, JoinOption, Location, ShardSet, warn_of_other_classes
 from shardflow.catalog.patterns import Source
+from shardflow.catalog.tokens.format import TokenizerName, refuse_other_tokenizers
+from shardflow.catalog.tokens.rows import SAME_TOKENIZER, RowLayout, RowSet
+from shardflow.fields.aligned import Pad
 from shardflow.graph.recipe import Options, Recipe
-from shardflow.limits import DEFAULT_LIMITS, Limits, one_of, parse_size
+from shardflow.limits import DEFAULT_LIMITS, Limits, check_int, one_of, parse_size
 from shardflow.pipeline import Pipeline
 from shardflow.sources.dataset import DatasetSource
 from shardflow.sources.indexed import IndexedSource
@@ -18,12 +21,16 @@ from shardflow.sources.mixes.running import RunningMix
 from shardflow.sources.mixes.weights import Weights
 from shardflow.sources.shards import ShardSource
 from shardflow.sources.streamed import StreamedSource
+from shardflow.sources.tokens import TokenSource
+from shardflow.stages.pack import check_overflow
 from shardflow.stages.repeat import Repeat
 from shardflow.stages.take import Take
 from shardflow.storage.store import RETRY_DEADLINE
 from shardflow.writer.sources.objects import is_map_style
 
 log = logging.getLogger("shardflow")
+
+_LONGEST_ROW = 1 << 26
 
 
 def shards(
@@ -100,6 +107,78 @@ def shards(
     return Pipeline(Recipe(opened, options), f"shards({', '.join(arguments)})")
 
 
+def tokens(
+    source: Source,
+    length: int,
+    *,
+    overflow: str = "split",
+    too_long: str = "split",
+    overlap: int = 0,
+    fields: str | Iterable[str] | None = None,
+    pad: Pad = 0,
+    tokenizer: str | None = None,
+    seed: int = 0,
+    index: IndexOption = "auto",
+    growing: bool = False,
+    rank: int | None = None,
+    world_size: int | None = None,
+    uneven: str = "pad",
+    errors: str = "raise",
+    max_errors: int | float = 0.05,
+    missing: str = "raise",
+    verify: bool = True,
+    block_size: int | str = "4MiB",
+    window_size: int | str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    retry_deadline: float = RETRY_DEADLINE,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Pipeline:
+    """This rank's rows of a token set: dicts of "input_ids", its other fields, "position_ids" and "segment_ids".
+
+    overflow: "split" cuts the documents anywhere, and "fit" keeps them whole.
+    too_long: with "fit", a document that is longer than a row is "split", or left out by "drop" or "truncate".
+    overlap: the tokens at a row's end with which the next one starts.
+    fields: make only these. "labels" are the tokens themselves, if the set has none.
+    pad: the token of padding, or a dict with a value for some fields. "labels" get -100, and others 0.
+    tokenizer: a name for the set's tokenizer, so that it mixes with others of that name.
+
+    The other options are those of `shards`.
+    """
+    options = Options(seed, rank, world_size, uneven, errors, max_errors)
+    layout = RowLayout(
+        check_int(length, "length"), check_int(overlap, "overlap", 0), check_overflow(overflow, too_long), too_long
+    )
+    if length > _LONGEST_ROW:
+        raise ValueError(f"length may be at most {_LONGEST_ROW:,}, not {length:,}")
+    if overlap >= length or (overlap and layout.fit):
+        raise ValueError('overlap must be less than length, and applies only with overflow="split"')
+    names = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
+    if names is not None and set(names) <= {"position_ids", "segment_ids"}:
+        raise ValueError(f'fields must name one of the set\'s own, such as "input_ids", and not only {names}')
+    if not isinstance(tokenizer, str | None):
+        raise TypeError("tokenizer is only a name here, since a token set is tokenized already")
+    block_bytes = parse_size(block_size, "block_size")
+    window_bytes = None if window_size is None else parse_size(window_size, "window_size")
+    rows = RowSet(
+        source,
+        layout,
+        names,
+        tokenizer,
+        index=index,
+        missing=missing,
+        verify=verify,
+        storage_options=storage_options,
+        retry_deadline=retry_deadline,
+        cache_dir=cache_dir,
+        cache_size=cache_size,
+        limits=limits,
+    )
+    opened = TokenSource(rows, pad, block_bytes, window_bytes, one_of(growing, "growing", (False, True)))
+    return Pipeline(Recipe(opened, options), f"tokens({rows.name!r}, {length})")
+
+
 def from_dataset(
     dataset: Any,
     *,
@@ -150,11 +229,19 @@ def mix(
     for name, recipe in recipes.items():
         _warn_of_idle_repeat(name, recipe)
     warn_of_other_classes({f'the source "{name}"': pipe.classes for name, pipe in sources.items()})
+    refuse_other_tokenizers(_tokenizers(recipes), SAME_TOKENIZER)
     if checked.exact:
         recipes = {name: without_last_repeats(recipe) for name, recipe in recipes.items()}
     blend = RunningMix(recipes, checked)
     text = ", ".join(f"{name!r}: {pipe!r}" for name, pipe in sources.items())
     return Pipeline(Recipe(blend, replace(every[0], seed=seed, errors=agreed)), f"mix({{{text}}})")
+
+
+def _tokenizers(recipes: Mapping[str, Recipe]) -> Iterator[tuple[str, TokenizerName]]:
+    for name, recipe in recipes.items():
+        yield from _tokenizers(recipe.source.recipes)
+        if recipe.source.tokenizer:
+            yield f'the source "{name}"', recipe.source.tokenizer
 
 
 def _warn_of_idle_repeat(name: str, recipe: Recipe) -> None:

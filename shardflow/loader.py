@@ -371,7 +371,10 @@ class Loader:
             nodes = saving.open_at(point, self._program, layout).snapshot()
         state = nodes.source_state() if nodes else None
         own = self._program.source.stats(self._program, state, layout, self._cursor.counts)
-        return Stats(self._cursor.meter.values() | own)
+        values = self._cursor.meter.values() | own
+        for source in {id(member.source): member.source for member in self._program.family()}.values():
+            values |= {name: values.get(name, 0) + count for name, count in source.fixed_stats.items()}
+        return Stats(values)
 
     @property
     def failures(self) -> list[Failure]:

@@ -3,7 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.utils.data
 
 from shardflow.compiler import compile_recipe
 from shardflow.execute import chain
+from shardflow.fields.aligned import Pad, pad_values
 from shardflow.graph.program import Program
 from shardflow.graph.recipe import POLICIES, Grouped, Operation, Recipe, Shuffle, group_layout
 from shardflow.graph.segment import name_of
@@ -27,8 +29,10 @@ from shardflow.stages.collate import Collate, Unbatch
 from shardflow.stages.decode import Decode
 from shardflow.stages.fields import KeyRange, Rename, ToTuple
 from shardflow.stages.functions import Expand, Filter, Map, MapDict
-from shardflow.stages.pack import Pack
+from shardflow.stages.pack import Pack, check_overflow
+from shardflow.stages.pack_samples import PackSamples
 from shardflow.stages.repeat import Repeat
+from shardflow.stages.synced_bucket import SyncedBucket
 from shardflow.stages.take import Take
 
 log = logging.getLogger("shardflow")
@@ -200,7 +204,8 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
 
         `decode(jpg=...)` gives a field its own decoder: one from `sf.image`, a function of the bytes, an extension to
         decode it as, or None to leave it. `only` limits the rest. Positional arguments are dicts of such decoders,
-        or webdataset's handlers and image specs. After `batch` or `bucket`, it decodes the samples of each batch.
+        or webdataset's handlers and image specs. A pattern such as "*.jpg" names any number of fields. After `batch`,
+        `bucket` or `pack_samples`, it decodes the samples of each batch.
         """
         stage = Decode.build(handlers, decoders, only, allow_pickle, _policy(errors))
         last = self._recipe.operations[-1] if self._recipe.operations else None
@@ -282,32 +287,57 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     def pack(
         self,
         length: int,
-        field: str | None = None,
+        field: str | Sequence[str] | None = None,
         eos: int | None = None,
         overflow: str = "split",
         *,
         buffer: int | None = None,
-        pad: int = 0,
+        pad: Pad = 0,
+        too_long: str = "split",
     ) -> "Pipeline":
-        """Pack token sequences into dicts of three int64 rows: `field`, "position_ids" and "segment_ids".
+        """Pack token sequences into dicts of int64 rows: `field`, "position_ids" and "segment_ids".
 
+        `field` may list several of one length, the tokens first. Without it, items are sequences or have one field.
         `eos` is appended to each document. "split" concatenates them and cuts anywhere. "fit" fills each row with
-        whole documents out of the next `buffer` (256), and cuts only those longer than a row. Padding has the token
-        `pad` and segment 0. Without `field`, items are sequences or have only one field.
+        whole documents out of the next `buffer` (256); one that is longer than a row is `too_long`: "split", "drop"
+        or "truncate". Padding has segment 0 and the token `pad`, which may be a dict with a value for some fields.
         """
-        fit = one_of(overflow, "overflow", ("split", "fit")) == "fit"
+        fit = check_overflow(overflow, too_long)
         if buffer is not None and not fit:
             raise ValueError('buffer applies only with overflow="fit"')
-        eos = eos if eos is None else check_int(eos, "eos", -(2**63))
+        fields = () if not field else (field,) if isinstance(field, str) else tuple(field)
+        names = [name.split(";")[0] for name in fields]
+        if len({*names, "position_ids", "segment_ids"}) < len(names) + 2:
+            raise ValueError(f"pack takes each field once, and makes position_ids and segment_ids itself; got {names}")
         step = Pack(
             check_int(length, "length"),
-            field,
-            eos,
+            fields,
+            eos if eos is None else check_int(eos, "eos", -(2**63)),
             fit,
             check_int(256 if buffer is None else buffer, "buffer"),
-            check_int(pad, "pad", -(2**63)),
+            tuple(pad_values(pad, names or ["tokens"])),
+            too_long,
         )
         return self._then(step, step.signature())
+
+    def pack_samples(
+        self,
+        cost: Callable[[Any], float],
+        budget: float,
+        *,
+        buffer: int = 256,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> "Pipeline":
+        """Make lists of whole samples whose `cost(sample)` adds up to at most `budget`, out of the next `buffer`.
+
+        `collate` is called on each list. `cost` runs in the training process, so keep it cheap, and put `decode` after
+        this stage. A sample that is over the budget by itself is an error.
+        """
+        if not isinstance(budget, numbers.Real) or not 0 < budget < math.inf:
+            raise ValueError(f"budget must be a positive number, not {budget!r}")
+        step = PackSamples(_function(cost, "pack_samples"), float(budget), check_int(buffer, "buffer"))
+        grouped = Grouped(step, Collate(_function(collate or list, "collate")))
+        return self._then(grouped, f"pack_samples({name_of(cost)}, {budget})")
 
     def bucket(
         self,
@@ -319,17 +349,19 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         buffer: int = 4096,
         drop_last: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
+        sync: bool = False,
     ) -> "Pipeline":
         """Batch items that are alike: of similar `cost(item)`, or with equal `key(item)`, or both.
 
         A batch is full at `size` items, or when its count times its largest cost would pass `budget`. Once `buffer`
         items wait, the fullest bucket goes early. `cost` and `key` run in the training process, so keep them cheap,
-        and put `decode` after this stage.
+        and put `decode` after this stage. With `sync`, all ranks draw the same bucket at a step where they can.
         """
         if not (cost or key) or (budget is None and size is None) or not (budget is None or (cost and budget > 0)):
             raise ValueError("bucket needs cost= or key=, and size= or (with cost) a positive budget=")
         functions = [function and _function(function, "bucket") for function in (cost, key, collate)]
-        step = Bucket(
+        kind = SyncedBucket if one_of(sync, "sync", (False, True)) else Bucket
+        step = kind(
             functions[0],
             functions[1],
             budget,

@@ -160,6 +160,12 @@ class ShardSet:
             vars(other).pop(name, None)
         return other
 
+    def keeping(self, fields: list[str]) -> "ShardSet":
+        """The same, of which only these fields are read."""
+        other = copy.copy(self)
+        other.keep = frozenset(fields).__contains__
+        return other
+
     @property
     def classes(self) -> list[str] | None:
         """A side set names classes only if it has labels, which then replace the source's."""
@@ -174,6 +180,11 @@ class ShardSet:
     def item_counts(self) -> np.ndarray:
         """For each shard, the samples in an epoch, where a copy counts as one."""
         return self.view.items if self.view else self.table.counts
+
+    @cached
+    def firsts(self) -> np.ndarray:
+        """For each shard, the number in the whole set of the first that `Fetcher.pick` counts."""
+        return self.table.firsts
 
     @cached
     def mean_sizes(self) -> np.ndarray:

@@ -143,7 +143,15 @@ class Fetcher:
         if self.shards.cache and self.shards.view and self.chosen(shard).weights is not None:
             mean = int(self.shards.table.sizes[shard] // self.shards.table.counts[shard])
             step = max(1, min(step, _WEIGHTED_CELL // mean))
+        return self.gather(shard, rows, step, diagnose)
+
+    def gather(self, shard: int, rows: np.ndarray, step: int, diagnose: bool = True) -> Request:
+        """As `request`, for stored samples that may lie far apart."""
         return _Gather(self, shard, rows, step, diagnose)
+
+    def keys(self, shard: int, rows: np.ndarray) -> list[list[str]]:
+        """What `locate` names for each row."""
+        return [[key] for key in self.index(shard).keys_of(rows)]
 
     def blocks(self, shard: int, diagnose: bool = True) -> Iterator[Block]:
         """Each of the shard's rows once, in order."""

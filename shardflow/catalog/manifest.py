@@ -28,6 +28,7 @@ class _Optional(TypedDict, total=False):
     source: str  # in a side set: the content of the shard that this one belongs to
     job: str  # in a side set: a hash of what made this shard
     missing: int  # in a side set: the samples that have no value
+    tokens: dict[str, Any]  # in a token set: see catalog/tokens/format.py
 
 
 class Entry(_Optional):

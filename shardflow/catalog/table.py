@@ -25,6 +25,7 @@ class Shard:
     content: str = ""  # names its samples, whichever release made the index
     source: str = ""  # in a side set, the content of the shard that it belongs to
     missing: int = 0  # in a side set, the samples that have no value
+    tokens: dict[str, Any] | None = None  # in a token set, what it holds
     version: str | None = None  # when it was found; without checksums, only this shows that it was replaced
     head: str = ""  # a hash of a local shard's first bytes then, since its version also changes when it is touched
 
@@ -36,6 +37,7 @@ class Shard:
         self.content = content_of(entry)
         self.source = entry.get("source", "")
         self.missing = entry.get("missing", 0)
+        self.tokens = entry.get("tokens")
         return self
 
 
@@ -52,6 +54,7 @@ class Listed(Sequence[Shard]):
             "content": list(map(content_of, entries)),
             "source": [entry.get("source", "") for entry in entries],
             "missing": [entry.get("missing", 0) for entry in entries],
+            "tokens": [entry.get("tokens") for entry in entries],
         }
 
     def __len__(self) -> int:
@@ -96,6 +99,10 @@ class Table:
     @cached
     def sources(self) -> list[str]:
         return self._column("source")
+
+    @cached
+    def tokens(self) -> list[dict[str, Any] | None]:
+        return self._column("tokens")
 
     @cached
     def firsts(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from shardflow import __version__
-from shardflow.cli import deriving, locate, looking, writing
+from shardflow.cli import deriving, locate, looking, tokenizing, writing
 from shardflow.errors import ShardflowError, printable
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(writing.write, writing.index, writing.merge),
+    *(writing.write, tokenizing.tokenize, writing.index, writing.merge),
     *(deriving.select, deriving.attach),
     *(looking.info, looking.verify, looking.show, locate.locate, looking.bench),
 ):

@@ -9,6 +9,7 @@ from typing import Any
 from shardflow.archive.block import Block, from_samples
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
+from shardflow.cli import token_sets
 from shardflow.cli.common import plural
 from shardflow.errors import Failure, NotFound, ShardError, printable
 from shardflow.fields import base
@@ -30,10 +31,15 @@ class _Check:
         """One shard's sample count, its bad samples, and what is wrong with it as a whole."""
         samples, failures, damage = 0, list[Failure](), []
         try:
+            tokens = token_sets.Check(self.shards, number) if self.shards.table.shards[number].tokens else None
             for block in self._blocks(number):
+                if tokens and not self.shards.view:
+                    tokens.add(block)
                 samples += len(block)
                 failures += block.failures.values()
                 failures += self._undecodable(block) if self.decode else ()
+            if tokens and not self.shards.view and not failures:
+                tokens.finish()
         except (ShardError, NotFound) as error:
             damage.append(str(error))
         return samples, failures, damage
@@ -88,6 +94,9 @@ def verify(shards: ShardSet, decode: bool, workers: int, as_json: bool) -> bool:
         if found["ok"]
         else f"{plural(len(found['bad_samples']), 'bad sample')}, {plural(len(found['bad_shards']), 'bad shard')}"
     )
+    if not shards.view and found["ok"] and every and all(shards.table.tokens):
+        found["tokens"] = sum(notes["count"] for notes in shards.table.tokens if notes)
+        verdict += f", with {plural(found['tokens'], 'token')}"
     verdict += f" ({plural(bare, 'shard')} had no index, and so no checksums)" * bool(bare)
     print(
         json.dumps(found, indent=2)

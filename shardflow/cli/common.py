@@ -1,11 +1,14 @@
 """What all commands share: their options, and the reading of them."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from shardflow.limits import Limits, one_of
+from shardflow.limits import Limits, format_size, one_of
+
+if TYPE_CHECKING:
+    from shardflow.writer.tokens.tokenize import Tokenized
 
 Sources = Annotated[list[str], Argument(metavar="SRC...", help="A folder, manifest, file, brace pattern or glob.")]
 Endpoint = Annotated[
@@ -61,3 +64,8 @@ def one(sources: list[str]) -> str | list[str]:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def describe_tokens(made: "Tokenized") -> str:
+    counts = f"{plural(made.tokens, 'token')} of {plural(made.documents, 'document')}"
+    return f"{counts} in {plural(made.shards, 'shard')} ({format_size(made.bytes)})"

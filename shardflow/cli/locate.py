@@ -120,6 +120,8 @@ def _draw(loader: "Loader", batches: list[_Batch], path: str) -> None:
         source = sources[name]
         if not url or not isinstance(source, ShardSource):
             raise ShardflowError("a sheet shows samples of shards, and some of these are from a dataset")
+        if source.tokenizer:
+            raise ShardflowError("a sheet shows images, and these are tokens; `shardflow show` prints a document")
         for each in showing.in_shard(source.shards, url, keys):
             found[each["__key__"], url, name] = each, source.shards
     showing.draw_sheet([found[sample] for sample in samples], path)

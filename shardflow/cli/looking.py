@@ -107,6 +107,9 @@ def show(
         int | None, Option("--count", "-n", min=1, metavar="N", help="Show the first N. Default: 5, or 24 on a sheet.")
     ] = None,
     field: Annotated[str | None, Option(help="Write this field's raw bytes to standard output.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="Token sets: show documents as text, by this tokenizer.")
+    ] = None,
     sheet: Annotated[
         str | None, Option(metavar="FILE", help="Draw the images, with captions, into this picture.")
     ] = None,
@@ -126,8 +129,10 @@ def show(
       shardflow show shards/ cat/001
       shardflow show shards/ -p 7 --field jpg > seven.jpg
       shardflow show shards/ --sheet look.png
+      shardflow show tokens/web -p 7 --tokenizer openai-community/gpt2
     """
-    from shardflow.cli import showing
+    from shardflow.catalog.tokens.format import is_token_set
+    from shardflow.cli import showing, token_sets
 
     if (field and sheet) or (count and (keys or position)):
         raise ValueError("give either --field or --sheet, and either --count or keys and positions")
@@ -136,6 +141,13 @@ def show(
         source, index, skip_missing, view=view, join=join, storage_options=access, limits=common.limits(limit)
     )
     wanted: list[str | int] = [*(keys or ()), *(position or ())]
+    if is_token_set(shards.table):
+        if sheet or view or join:
+            raise ValueError("--sheet, --view and --join do not apply to a token set")
+        token_sets.show(shards, wanted, count or (1 if field else 5), field, tokenizer)
+        return
+    if tokenizer:
+        raise ValueError("--tokenizer applies only to a token set")
     samples = (
         showing.choose(shards, wanted)
         if wanted

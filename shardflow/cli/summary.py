@@ -12,6 +12,8 @@ from shardflow.archive.index import Index
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.reader import Reader
+from shardflow.catalog.tokens.format import is_token_set
+from shardflow.cli import token_sets
 from shardflow.cli.common import plural
 from shardflow.errors import printable
 from shardflow.limits import MiB, format_size
@@ -118,7 +120,7 @@ def _warnings(shards: ShardSet, tally: _Tally) -> list[str]:
     if len(sizes) and max(sizes[-1], table.sizes[-1]) > 4 * sizes[0] > 0:
         effect = "harmless with an index" if table.indexed else "streaming ranks will get unequal shares"
         found.append(f"uneven shards, from {format_size(sizes[0])} to {format_size(table.sizes.max())}: {effect}")
-    derived = shards.view or shards.sides or any(table.sources)  # which go by single samples
+    derived = shards.view or shards.sides or any(table.sources) or is_token_set(table)  # which go by single samples
     if tally.samples and not derived and (overhead := 1 - tally.payload.total() / max(1, tally.tar_bytes)) > 0.5:
         found.append(
             f"TAR overhead is {overhead:.0%} of the bytes: put many records in one jsonl field, and use flat_map"
@@ -163,11 +165,14 @@ def summarize(shards: ShardSet) -> dict[str, Any]:
         },
         "classes": shards.classes,
         **_view_and_sides(shards),
+        **({"tokens": token_sets.summarize(shards)} if is_token_set(table) and not shards.view else {}),
         "warnings": _warnings(shards, tally),
     }
 
 
 def render(found: dict[str, Any]) -> str:
+    if "tokens" in found:
+        return "\n".join(map(printable, token_sets.render(found)))
     samples, examined, classes = found["samples"], found["samples_examined"], found["classes"]
     size = "" if found["bytes"] is None else f", {format_size(found['bytes'])}"
     count = "an unknown number of samples" if samples is None else plural(samples, "sample")

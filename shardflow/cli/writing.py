@@ -37,7 +37,7 @@ def parse_part(text: str | None) -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
-def _pool(workers: int | None, scheduler: str | None) -> Iterator[dict[str, Any]]:
+def pool_options(workers: int | None, scheduler: str | None) -> Iterator[dict[str, Any]]:
     if not scheduler:
         yield {"workers": common.worker_count(workers)}
         return
@@ -140,7 +140,7 @@ def write(
         "missing": "skip" if skip_missing else None,
     }
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    with _pool(workers, scheduler) as pool:
+    with pool_options(workers, scheduler) as pool:
         written = convert.write(
             common.one(sources),
             dest,
@@ -191,7 +191,7 @@ def index(
     from shardflow.writer import indexing
 
     storage = Storage(common.storage_options(endpoint, profile, anonymous))
-    with _pool(workers, scheduler) as pool:
+    with pool_options(workers, scheduler) as pool:
         entries = indexing.index(
             sources, storage, common.limits(limit), out=out, skip_missing=skip_missing, part=parse_part(part), **pool
         )
@@ -214,6 +214,10 @@ def merge(
     """
     from shardflow.storage.store import Storage
     from shardflow.writer import indexing
+    from shardflow.writer.tokens.tokenize import Tokenized
 
     entries = indexing.merge(dest, Storage(common.storage_options(endpoint, profile, anonymous))).shards
+    if entries and all("tokens" in entry for entry in entries):
+        print(f"merged {common.describe_tokens(Tokenized.of(entries))}")
+        return
     _report("merged", sum(e["samples"] for e in entries), len(entries), sum(e["size"] for e in entries))

@@ -91,6 +91,7 @@ class Chain:
         return Setting(
             epoch=epoch,
             key=hashing.key("step", program.options.seed, program.name, number, epoch, rank, worker),
+            common_key=hashing.key("step", program.options.seed, program.name, number, epoch, worker),
             counted=program.counted[depth],
             endless=program.endless[depth],
             worker=resources.worker if depth >= self._split_at else (0, 1),

@@ -11,6 +11,8 @@ from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.reader import INDEXED_SAMPLES
 from shardflow.catalog.recent import Room
+from shardflow.catalog.tokens.fetcher import RowFetcher
+from shardflow.catalog.tokens.rows import RowSet
 from shardflow.execute.failures import FailureBudget
 from shardflow.execute.settings import Settings
 from shardflow.execute.stats import Meter
@@ -65,6 +67,7 @@ class Resources:
         self.read_bytes = memory * 5 // 8 // self.windows // self.lanes_held
         self.task_bytes = memory * 3 // 16 // max(1, self.workers.pooled_count)
         steps = sum(isinstance(step, Step) for member in family for step in member.steps)
+        steps += sum(len(member.children) for member in family if member.source.repeats_children)  # it pulls from each
         self.pull_bytes = min(LARGEST_PULL, memory // 16 // (steps + 1) // self.lanes_held)
         self.queue_bytes = memory * 3 // 16
         # How far reads may run ahead of one full window. Remote ones need more, to ride out slow requests.
@@ -84,7 +87,8 @@ class Resources:
         return self._fetchers[id(shards)]
 
     def new_fetcher(self, shards: ShardSet, room: Room) -> Fetcher:
-        fetcher = Fetcher(shards, self.stop, self.meter.counts, room)
+        kind: Any = RowFetcher if isinstance(shards, RowSet) else Fetcher
+        fetcher = kind(shards, self.stop, self.meter.counts, room)
         self._index_accounts[fetcher] = Account(self.ledger)
         return fetcher
 

@@ -65,6 +65,8 @@ class Meter:
         values |= {name: counts[name] for name in _COUNTS}
         if counts["pack_slots"]:
             values["pack_fill"] = counts["pack_tokens"] / counts["pack_slots"]
+        if counts["too_long_documents"]:
+            values |= {name: counts[name] for name in ("too_long_documents", "too_long_tokens")}
         for name, (items, seconds) in self.stages.copy().items():
             rate = items / seconds if seconds else 0.0
             values |= {

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from shardflow.catalog.tokens.format import TokenizerName
 from shardflow.errors import Failure
 from shardflow.graph.node import Node
 from shardflow.graph.resharding import Resharding
 from shardflow.graph.segment import Stage
 from shardflow.graph.states import State, States
+from shardflow.graph.step import Form
 from shardflow.limits import DEFAULT_LIMITS, Limits
 from shardflow.plan.order import Shuffling
 from shardflow.plan.split import Layout
@@ -70,6 +72,9 @@ class Source:
     limits: Limits = DEFAULT_LIMITS
     shuffling = Shuffling()  # its order before any `shuffle()`
     classes: list[str] | None = None
+    form = Form.SAMPLES  # of its own items
+    tokenizer: TokenizerName | None = None  # if they are rows of a token set
+    fixed_stats: Mapping[str, int] = MappingProxyType({})  # what an epoch of it adds to `Loader.stats()`
     recipes: Mapping[str, "Recipe"] = MappingProxyType({})  # other pipelines that it draws on
     rounds = 1  # their epochs that are set aside for each of its own
     repeats_children = False  # it opens them anew for each of their epochs, where otherwise each ends in a `repeat`

@@ -28,6 +28,7 @@ class Setting:
 
     epoch: int
     key: int  # a hash of the seed, epoch, rank and stage, from which it draws
+    common_key: int  # the same without the rank
     counted: bool  # `skip` and `limit` may be used upstream
     endless: bool  # the upstream never ends
     worker: tuple[int, int]  # which of how many DataLoader workers, where the stream has been split among them

@@ -150,11 +150,11 @@ class _IndexedNode(SizedNode):
 
     def locate(self, addresses: Sequence[Address]) -> list[list[Located]]:
         found = {
-            address: Located(key, url, self.program.label)
+            address: [Located(key, url, self.program.label) for key in keys]
             for piece, some in self._pieces(sorted(set(addresses)))
-            for address, (key, url) in zip(some, piece.keys())
+            for address, (keys, url) in zip(some, piece.keys())
         }
-        return [[found[address]] for address in addresses]
+        return [found[address] for address in addresses]
 
     def derive(self, addresses: Sequence[Address], trial: bool = False) -> Chunk:
         order = sorted(range(len(addresses)), key=addresses.__getitem__)

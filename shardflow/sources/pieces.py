@@ -127,7 +127,7 @@ class Piece:
 
     def _seeds(self, shard: int, picked: Picked) -> np.ndarray:
         """By the stored sample, so a view changes no augmentation. Its further copies get others."""
-        seeds = sample_seeds(self._seed, self.epoch, self._shards.table.firsts[shard] + picked.numbers)
+        seeds = sample_seeds(self._seed, self.epoch, self._shards.firsts[shard] + picked.numbers)
         if picked.copies is None:
             return seeds
         return np.where(picked.copies > 0, hashing.keys(seeds, picked.copies), seeds)
@@ -170,17 +170,17 @@ class Piece:
     def _sizes(self, run: Run) -> np.ndarray:
         return self._fetcher.sizes(run.shard, self._pick(run).rows)
 
-    def keys(self) -> list[tuple[str, str]]:
-        """Each slot's key and shard, from the indexes. Nothing else is read."""
-        found = [("", "")] * len(self.buffer)
+    def keys(self) -> list[tuple[list[str], str]]:
+        """Each slot's keys and shard. No sample is read."""
+        found: list[tuple[list[str], str]] = [([], "")] * len(self.buffer)
         with ThreadPoolExecutor(_INDEX_READS, "shardflow-io") as pool:
             for run, keys in zip(self.runs, pool.map(self._keys, self.runs)):
-                for slot, key in zip(run.slots.tolist(), keys):
-                    found[slot] = key, self._fetcher.name(0, run.shard)
+                for slot, own in zip(run.slots.tolist(), keys):
+                    found[slot] = own, self._fetcher.name(0, run.shard)
         return found
 
-    def _keys(self, run: Run) -> list[str]:
-        return self._fetcher.index(run.shard).keys_of(self._pick(run).rows).values()
+    def _keys(self, run: Run) -> list[list[str]]:
+        return self._fetcher.keys(run.shard, self._pick(run).rows)
 
     def slot_sizes(self) -> np.ndarray:
         """The stored bytes of each slot's sample, from the indexes."""

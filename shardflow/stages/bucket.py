@@ -18,6 +18,13 @@ from shardflow.stages.holding import HoldingNode, HoldingStep
 _SPREAD = 2**0.25
 
 
+def checked_cost(value: Any) -> float:
+    cost = float(value)
+    if not 0 <= cost < math.inf:
+        raise ValueError(f"a cost must be a finite number that is not negative, not {cost}")
+    return cost
+
+
 @dataclass(frozen=True)
 class Bucket(HoldingStep):
     """Sorts items into buckets by key and cost, and gives out each bucket once it is full."""
@@ -45,9 +52,7 @@ class Bucket(HoldingStep):
     def measure(self, item: Item) -> tuple[Any, float]:
         """The item's bucket and cost."""
         try:
-            cost = float(self.cost(item.value)) if self.cost else 1.0
-            if not 0 <= cost < math.inf:
-                raise ValueError(f"a cost must be a finite number that is not negative, not {cost}")
+            cost = checked_cost(self.cost(item.value)) if self.cost else 1.0
             key: Any = self.key(item.value) if self.key else None
             label = key.tolist() if hasattr(key, "tolist") else key, cost and round(math.log(cost, _SPREAD)) + 0.5
             hash(label)

@@ -14,6 +14,7 @@ from shardflow.deferred import Deferred
 from shardflow.errors import ShardflowError
 from shardflow.graph.segment import Context, Removed, Stage, name_of
 from shardflow.stages.functions import Children
+from shardflow.stages.packed_collate import packed_collate
 
 
 class _Transposed(list[Any]):
@@ -212,16 +213,19 @@ class Collate(Stage):
     reversible: bool = False
 
     def __post_init__(self) -> None:
-        self.user = self.heavy = not (self.function in (None, list) or isinstance(self.function, pad_collate))
+        self.heavy = not (self.function in (None, list) or isinstance(self.function, pad_collate))
+        self.user = self.heavy and not isinstance(self.function, packed_collate)
 
     def __repr__(self) -> str:
         return f"collate({name_of(self.function)})" if self.function else "collate"
 
     @property
     def built_in(self) -> bool:
-        return not self.user and self.function is not list
+        return not self.heavy and self.function is not list
 
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        if isinstance(self.function, packed_collate):
+            return [self.function.of_column(items, context.keys)], {}
         if self.function and not self.built_in:
             return self.call_each(self.function, replace(context, seeds=context.seeds[:1]), [columns.rows(items)])
         assert self.function is None or isinstance(self.function, pad_collate)

@@ -1,5 +1,6 @@
 """The decode stage: choosing each field's decoder, and running it over a whole column."""
 
+import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -79,13 +80,17 @@ class Decode(Stage):
         return by_layout(self, items, context, self._apply)
 
     def _apply(self, fields: dict[Any, Column], context: Context) -> tuple[Column, Removed]:
-        named = {name: decoder for spec, decoder in self.decoders.items() if (name := find_field(spec, fields))}
-        wanted = [*(spec for spec, decoder in self.decoders.items() if decoder), *sorted(self.only or ())]
-        if wanted and not any(find_field(spec, fields) for spec in wanted):  # some may be optional, but not all
+        specs = list(self.decoders.items())
+        named = {name: decoder for spec, decoder in reversed(specs) for name in _matching(spec, fields)}
+        named |= {name: decoder for spec, decoder in specs if (name := find_field(spec, fields))}
+        only = self.only and self.only.union(*(_matching(spec, fields) for spec in self.only))
+        wanted = [*(spec for spec, decoder in specs if decoder), *sorted(self.only or ())]
+        # Some may be optional, but not all. A pattern stands for any number, and so for none.
+        if wanted and not any("*" in spec or find_field(spec, fields) for spec in wanted):
             return all_bad(context, missing_field(";".join(wanted), fields))
         removed: Removed = {}
         for name, column in fields.items():
-            if name not in named and (not isinstance(name, str) or (self.only is not None and name not in self.only)):
+            if name not in named and (not isinstance(name, str) or (only is not None and name not in only)):
                 continue
             if name.startswith("__") or not isinstance(column, (list, Slices)) or type(column) is Objects:
                 continue
@@ -151,6 +156,11 @@ class Decode(Stage):
             elif result is not None:
                 return result
         return None
+
+
+def _matching(spec: str, fields: Iterable[Any]) -> list[str]:
+    patterns = [pattern for pattern in spec.split(";") if "*" in pattern]
+    return [name for pattern in patterns for name in fields if fnmatch.fnmatchcase(str(name), pattern)]
 
 
 def _handler(argument: Any) -> Handler:

@@ -13,6 +13,12 @@ from shardflow.writer.shrinking import Shrinker
 from shardflow.writer.sources.base import Item, Skip
 
 
+def skipped_or_raised(name: str, error: SampleError, skip_errors: bool) -> Skip:
+    if not skip_errors:
+        raise SampleError(f'{error}. With --errors skip (errors="skip") such samples are listed and left out') from None
+    return Skip(name, str(error))
+
+
 @dataclass
 class Prepare:
     """Loads items, passes them through `fn`, shrinks their images, and packs the samples."""
@@ -40,11 +46,7 @@ class Prepare:
             packed: list[Packed | Skip] = [self._pack(sample, key) for sample, key in zip(samples, keys)]
             return packed or [Skip(name, "fn returned nothing")]
         except SampleError as error:
-            if not self.skip_errors:
-                raise SampleError(
-                    f'{error}. With --errors skip (errors="skip") such samples are listed and left out'
-                ) from None
-            return [Skip(name, str(error))]
+            return [skipped_or_raised(name, error, self.skip_errors)]
 
     def _apply(self, value: Any, name: str) -> list[Any]:
         if not self.fn:

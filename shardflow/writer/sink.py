@@ -25,6 +25,8 @@ def shard_limits(max_bytes: int | str | None, max_samples: int | None) -> tuple[
 
 
 class Sink:
+    """The open shard of one write."""
+
     def __init__(self, destination: Destination, max_bytes: int | None, max_samples: int | None) -> None:
         self._destination, self._max_bytes, self._max_samples = destination, max_bytes or 2**62, max_samples
         self._number = len(destination.journal.shards)
@@ -73,10 +75,14 @@ class Sink:
         size = self._size + len(END)
         index, name = self._index.finish(size), self._destination.shard_name(self._number)
         if path:
-            entry = make_entry(name, len(self._index), size, index)
+            entry = self._noted(make_entry(name, len(self._index), size, index))
         self._upload = self._uploader.submit(self._publish, path, self._url(), index, entry, self.skipped, progress)
         self._number += 1
         self._reset()
+
+    def _noted(self, entry: Entry) -> Entry:
+        """With whatever else the manifest says of the open shard."""
+        return entry
 
     def _publish(
         self,

@@ -32,6 +32,7 @@ class Context(NamedTuple):
     append: bool = False
     has_fn: bool = False
     settled: bool = False  # the caller has said how to read the source, so a doubt is only a warning
+    text_column: str | None = None  # of a table, only this is wanted
     keeps_strays: bool = False  # samples are looked up by key, so an odd one does no harm
     root: str = ""  # the folder that was named, with its slash
     split: str | None = None  # one that is to be found inside the source

@@ -7,7 +7,7 @@ from typing import Any
 from shardflow.limits import one_of
 from shardflow.storage import urls
 from shardflow.writer.recognition.decision import Decision
-from shardflow.writer.recognition.names import format_by_name, is_paperwork
+from shardflow.writer.recognition.names import TABLES, format_by_name, is_paperwork
 from shardflow.writer.sources.base import Context, Source
 from shardflow.writer.sources.databases import Hdf5, Lmdb
 from shardflow.writer.sources.folder import Folder
@@ -48,6 +48,8 @@ def open_source(source: Any, format: str | None, context: Context, options: dict
         options["classes"] = [str(name) for name in options["classes"]]
     reading = Decision(format, options.pop("split", None), options, context).reading(source)
     check_options(FORMATS[reading.format], reading.format, options)
+    if context.text_column and reading.format in TABLES and not options.keys() & {"fields", "files"}:
+        options["fields"] = {"txt": [context.text_column]}
     context = context._replace(settled=bool(format) or context.has_fn, root=reading.root, split=reading.split)
     reader = FORMATS[reading.format](reading.urls[0] if len(reading.urls) == 1 else reading.urls, context, **options)
     left_out = reading.left_out

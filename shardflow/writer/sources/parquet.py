@@ -1,13 +1,16 @@
 """Parquet as a source."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.fields import base
+from shardflow.plan.split import bounds
 from shardflow.storage import urls
+from shardflow.writer.sources.base import Item
 from shardflow.writer.sources.columns import Row, Unreadable
 from shardflow.writer.sources.opening import open_file, unreadable
 from shardflow.writer.sources.tables import BATCH_ROWS, Table
@@ -86,6 +89,20 @@ class Parquet(Table):
                 for cells in zip(*map(_values, batch.columns)):
                     number += 1
                     yield Row(name, f"row {number}", dict(zip(columns, cells)))
+
+    def part(self, part: int, parts: int, spread: bool) -> Iterator[Item]:
+        """A file's footer has its number of rows, so that no part need read the others' files."""
+        if spread:
+            yield from super().part(part, parts, spread)
+            return
+        counts = []
+        for url in self.urls:
+            with self.open_parquet(url) as file:
+                counts.append(file.metadata.num_rows)
+        start, stop = bounds(sum(counts), part, parts)
+        for url, count, first in zip(self.urls, counts, itertools.accumulate(counts, initial=0)):
+            if first < stop and start < first + count:
+                yield from itertools.islice(enumerate(self.rows_of(url), first), max(0, start - first), stop - first)
 
     def batches(self, names: list[str]) -> Iterator[list[list[Any]]]:
         for url in self.urls:

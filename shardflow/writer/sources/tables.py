@@ -254,12 +254,14 @@ class Table(Source):
         raise NotImplementedError
 
     def items(self) -> Iterator[Any]:
-        for url in self.urls:
-            partition = self._partitions.get(url)
-            for row in self._rows(url, urls.redact(url)):
-                if partition and isinstance(row, Row):
-                    row.cells.update({name: value for name, value in partition.items() if name not in row.cells})
-                yield row
+        return itertools.chain.from_iterable(map(self.rows_of, self.urls))
+
+    def rows_of(self, url: str) -> Iterator[Row | SampleError]:
+        partition = self._partitions.get(url)
+        for row in self._rows(url, urls.redact(url)):
+            if partition and isinstance(row, Row):
+                row.cells.update({name: value for name, value in partition.items() if name not in row.cells})
+            yield row
 
     def all_names(self) -> list[str]:
         """`names` has only the columns of the first rows."""

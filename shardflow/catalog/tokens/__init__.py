@@ -1,0 +1,1 @@
+"""Token sets: their format, and reading them as rows."""

@@ -1,0 +1,146 @@
+"""From what the caller gives as a tokenizer to something that encodes."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from shardflow.catalog.tokens.format import TokenizerName
+from shardflow.errors import NotFound, ShardflowError
+from shardflow.fields import base
+from shardflow.limits import check_int
+from shardflow.storage import urls
+from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.function_fingerprint import add_function
+
+log = logging.getLogger("shardflow")
+
+Eos = int | str | bool | None
+
+_FILE = "tokenizer.json"
+_NAMING_EOS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+
+
+def _library() -> Any:
+    return base.extra("tokenizers", "tokens", "a Hugging Face tokenizer")
+
+
+class Encoder:
+    """A Hugging Face tokenizer that neither cuts nor pads. Workers are sent a copy."""
+
+    def __init__(self, tokenizer: Any, name: str, own_eos: int | str | None) -> None:
+        self.tokenizer = tokenizer
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        vocabulary = sorted((number, token) for token, number in tokenizer.get_vocab().items())
+        self.name = TokenizerName(name, xxh3_64_hexdigest(json.dumps(vocabulary).encode()))
+        self._own_eos = own_eos
+
+    def eos_id(self, eos: Eos) -> int | None:
+        if eos is None and self._own_eos is None:
+            log.warning(
+                "%s names no token for a document's end, so none is added; --eos (eos=) gives one", self.name.name
+            )
+        eos = self._own_eos if eos is None else eos
+        if eos is None or eos is False:
+            return None
+        number = self.tokenizer.token_to_id(eos) if isinstance(eos, str) else check_int(eos, "eos", 0)
+        if number is None or number >= 2**32 or self.tokenizer.id_to_token(number) is None:
+            raise ValueError(f"eos={eos!r} is not a token of {self.name.name}")
+        return number
+
+    def ends_with(self, eos: int | None) -> bool:
+        """Whether the tokenizer appends that token by itself, as T5's does."""
+        plain = self.tokenizer.encode("a", add_special_tokens=False).ids
+        whole = self.tokenizer.encode("a").ids
+        return whole[-1:] == [eos] and whole[-len(plain) :] != plain
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        return self.tokenizer.encode_batch_fast(texts)
+
+    def describe(self, fingerprint: Fingerprint) -> None:
+        fingerprint.add(json.dumps(json.loads(self.tokenizer.to_str()), sort_keys=True))
+
+
+def function_name(function: Callable[..., Any]) -> TokenizerName:
+    identity = Fingerprint()
+    add_function(identity, function, with_values=True)
+    name = getattr(function, "__name__", None) or getattr(getattr(function, "func", None), "__name__", None)
+    return TokenizerName(f"{name or type(function).__name__}()", identity.hexdigest()[:16])
+
+
+def load(tokenizer: Any) -> Encoder | None:
+    """None for a function."""
+    if isinstance(tokenizer, (str, os.PathLike)):
+        path = urls.normalize(tokenizer)
+        if urls.scheme(path) != "file":
+            raise ShardflowError(f"{urls.redact(path)}: a tokenizer is a name, or a file on a local disk")
+        is_path = not isinstance(tokenizer, str) or tokenizer.endswith(".json") or os.path.exists(path)
+        return _from_disk(path) if is_path else _from_hub(str(tokenizer))
+    inner = getattr(tokenizer, "backend_tokenizer", None) or getattr(tokenizer, "_tokenizer", tokenizer)
+    if hasattr(inner, "encode_batch") and hasattr(inner, "to_str"):
+        name = os.path.basename(getattr(tokenizer, "name_or_path", "")) or type(tokenizer).__name__
+        return Encoder(_library().Tokenizer.from_str(inner.to_str()), name, getattr(tokenizer, "eos_token_id", None))
+    if not callable(tokenizer):
+        raise TypeError(f"tokenizer is a name, a {_FILE}, or a function from a sample to ids, not {tokenizer!r}")
+    return None
+
+
+def _from_file(path: str) -> Any:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return _library().Tokenizer.from_str(file.read())
+    except FileNotFoundError:
+        raise NotFound(f"{path}: no such file") from None
+    except ShardflowError:
+        raise
+    except Exception as error:  # the library raises plain Exceptions
+        raise ShardflowError(f"{path}: this is not a {_FILE} ({error})") from None
+
+
+def _from_disk(path: str) -> Encoder:
+    file = os.path.join(path, _FILE) if os.path.isdir(path) else path
+    folder, name = os.path.split(file)
+    is_whole_model = name == _FILE
+    beside = (os.path.join(folder, each) for each in _NAMING_EOS if is_whole_model)
+    name = f"{os.path.basename(folder)}/{name}" if is_whole_model else name
+    return Encoder(_from_file(file), name, _own_eos(filter(os.path.isfile, beside)))
+
+
+def _from_hub(name: str) -> Encoder:
+    _library()
+    hub = base.extra("huggingface_hub", "tokens", "a tokenizer's name")
+
+    def download(file: str) -> str | None:
+        try:
+            return hub.hf_hub_download(name, file)
+        except hub.errors.EntryNotFoundError as error:
+            if file == _FILE:
+                raise _unavailable(name, error) from None
+            return None
+        except Exception as error:  # of whichever HTTP client the hub has
+            raise _unavailable(name, error) from None
+
+    return Encoder(_from_file(str(download(_FILE))), name, _own_eos(filter(None, map(download, _NAMING_EOS))))
+
+
+def _unavailable(name: str, error: Exception) -> ShardflowError:
+    cause = urls.scrub(str(error).strip().partition("\n")[0])
+    return ShardflowError(f"{name}: this is no local file, and the Hugging Face Hub gave no {_FILE} for it ({cause})")
+
+
+def _own_eos(paths: Iterator[str]) -> int | str | None:
+    for path in paths:
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                settings = json.load(file)
+            eos = settings.get("eos_token") or settings.get("eos_token_id")
+        except (ValueError, AttributeError) as error:
+            raise ShardflowError(f"{path}: cannot be read, to find the token for a document's end ({error})") from None
+        eos = eos.get("content") if isinstance(eos, dict) else eos[0] if isinstance(eos, list) else eos
+        if eos is not None:
+            return eos
+    return None
