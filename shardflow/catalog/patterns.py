@@ -117,5 +117,5 @@ def glob(storage: Storage, url: str, shards_only: bool = True) -> dict[str, File
     if shards_only:
         names = list(filter(is_tar_name, names)) or [name for name in names if not name.endswith(_BESIDE_SHARDS)]
     if not names:
-        raise NotFound(f"{urls.redact(url)}: nothing matches")
+        raise NotFound(f"{urls.redact(url)}: nothing matches; a pattern matches files, and not folders")
     return {f"{folder}/{name}": listed[name] for name in names}

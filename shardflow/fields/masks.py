@@ -11,6 +11,7 @@ _MASK_NAME = re.compile(
     r"(s|maps?|masks?|ids?)?(?![a-z])"
 )
 _FEW_VALUES = 32  # no photo has so few
+_PALETTE = 256
 _MOST_COLOURS = 1 << 14  # no colour-coded mask has more
 _SHORTEST_GRADIENT = 5  # values
 
@@ -19,8 +20,9 @@ def names_a_mask(field: str) -> bool:
     return bool(_MASK_NAME.search(field.lower()))
 
 
-def has_few_values(image: Any) -> bool:
-    return _count_values(image) <= _FEW_VALUES
+def has_many_colours(image: Any) -> bool:
+    """As smoothed text and lines have, and as the masks of few data sets do."""
+    return _count_values(image) > _PALETTE
 
 
 def looks_like_labels(image: Any) -> bool:

@@ -13,7 +13,7 @@ from shardflow.storage import urls
 from shardflow.storage.store import Storage
 from shardflow.writer.destination import existing_manifest
 from shardflow.writer.recognition import listing
-from shardflow.writer.recognition.names import some
+from shardflow.writer.recognition.names import container_kind, some
 from shardflow.writer.sources.opening import open_file
 
 log = logging.getLogger("shardflow")
@@ -49,6 +49,8 @@ def _stored_at(url: str, storage: Storage) -> list[str]:
         found = stored.classes
     elif is_local and os.path.isdir(url):
         found = next(listing.on_disk(url, "")).subfolders
+    elif container_kind(name) == "tar":
+        raise ShardflowError(f"{urls.redact(url)}: a TAR has no list of classes; write it, and name that data set")
     else:
         with open_file(storage, url, "rt", encoding="utf-8-sig") as file:
             found = list(filter(None, map(str.strip, file)))

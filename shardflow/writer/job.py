@@ -84,7 +84,7 @@ class Outcome(NamedTuple):
 def carry_out(reader: Source, product: Product, job: Fingerprint, run: Run) -> Outcome:
     """`job` has all that the shards depend on besides the source."""
     if run.dry_run or run.overwrite:
-        reader.look_further()
+        reader.look_further(product.prepare.skip_errors)
     if run.dry_run:
         print(*map(printable, preview(reader, reader.numbered(), product.prepare, strict=True)[0]), sep="\n")
         return Outcome([], 0)

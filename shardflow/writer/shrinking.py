@@ -163,7 +163,7 @@ def _is_mask(field: str, image: Any, origin: _Origin, is_alone: bool) -> bool:
         return True  # one value stands for "transparent", and a blend with it would show
     if pillow.is_deep(image) and not masks.is_continuous(image):
         return True
-    if is_alone and image.mode in ("RGB", "RGBA") and not masks.has_few_values(image):
+    if is_alone and image.mode in ("RGB", "RGBA") and masks.has_many_colours(image):
         return False  # a drawing or a screenshot, with no other image to be the mask of
     return masks.looks_like_labels(image)
 

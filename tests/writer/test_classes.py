@@ -122,6 +122,39 @@ def test_the_splits_of_one_tree_agree(convert, tmp_path, wrapper):
     assert sorted(labels(convert(tmp_path, decode=False, labels="folders", split="all")).values()) == [0, 0, 1, 2, 2, 3]
 
 
+def test_the_class_names_of_a_tables_splits_agree(convert, tmp_path):
+    tree(tmp_path, {"train.csv": "y\nant\nbee\n", "val.csv": "y\nbee\n", "test.csv": "y\nhidden\n"})
+    assert [sample["cls"] for sample in convert(tmp_path, split="val", fields={"cls": "y"})] == [1]
+
+
+def test_a_tar_for_each_split_gets_a_note(convert, tmp_path, caplog):
+    tree(tmp_path, {"train.tar": tar("ant/1.jpg", "bee/2.jpg", "cow/3.jpg"), "val.tar": tar("bee/4.jpg", "cow/5.jpg")})
+    convert(tmp_path, decode=False, labels="folders", split="val")
+    assert "found in this split alone" in caplog.text
+
+
+def test_subsets_are_not_taken_for_classes(convert, tmp_path):
+    files(
+        tmp_path, *(f"{subset}/train/{name}/{subset}.jpg" for subset in ("real", "sketch") for name in ("cat", "dog"))
+    )
+    with pytest.raises(sf.ShardflowError, match="real/train, sketch/train"):
+        convert(tmp_path, labels="folders", split="train")
+    assert len(convert(tmp_path, decode=False, labels="folders", split="*/train")) == 4
+    assert convert.classes == ["cat", "dog"]
+
+
+def test_earlier_output_is_neither_a_split_nor_a_class(convert, tmp_path):
+    files(tmp_path, *(f"photos/{name}" for name in ANIMALS))
+    sf.write(tmp_path, tmp_path / "shards/train", labels="folders", split="train")
+    assert len(convert(tmp_path, decode=False, labels="folders", split="train")) == 3
+    assert convert.classes == ALL
+
+
+def test_all_splits_include_one_with_another_name(convert, tmp_path):
+    files(tmp_path, *ANIMALS, "extra/ant/3.jpg")
+    assert len(convert(tmp_path, decode=False, labels="folders", split="all")) == 6
+
+
 def test_a_split_inside_each_class(convert, tmp_path):
     files(tmp_path, "ant/train/1.jpg", "ant/test/2.jpg", "cow/train/3.jpg", "cow/test/4.jpg")
     assert labels(convert(tmp_path, decode=False, labels="folders", split="test")) == {"ant/test/2": 0, "cow/test/4": 1}
@@ -139,7 +172,15 @@ def test_labels_that_count_from_1_are_not_skipped(convert, tmp_path):
     assert len(convert(path, fields={"cls": "y"}, classes="none,ant,bee")) == 2
 
 
-@pytest.mark.parametrize("names", [("bullet_train/1.jpg", "freight_train/2.jpg"), ("a/1.wav", "a/2.wav", "b/3.pdf")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("bullet_train/1.jpg", "freight_train/2.jpg"),
+        ("a/1.wav", "a/2.wav", "b/3.pdf"),
+        ("masks/1.jpg", "no_masks/2.jpg"),
+        ("car/1.jpg", "test_tube/2.jpg", "train/3.jpg"),
+    ],
+)
 def test_odd_classes_are_written_whole(convert, tmp_path, names):
     assert len(convert(files(tmp_path, *names), decode=False, labels="folders")) == len(names)
 

@@ -107,10 +107,15 @@ def test_a_picture_is_blended(shrink, image):
 
 
 def test_a_drawing_that_is_alone_is_blended(shrink):
-    drawing = Image.fromarray(COLOURS[REGIONS])
+    drawing = Image.fromarray(np.dstack([X // 4 * 9, Y // 4 * 9, 0 * X]).astype(np.uint8))
     assert shrink({"png": saved(drawing, "PNG")})["png"] == saved(
         drawing.resize(SMALL, Image.Resampling.LANCZOS), "PNG"
     )
+
+
+def test_a_colour_mask_that_is_alone_keeps_its_values(shrink):
+    small = opened(shrink({"png": file(COLOURS[REGIONS % 65])})["png"])
+    assert len(small.getcolors()) <= 65
 
 
 def test_a_smooth_16_bit_picture_is_blended(shrink):

@@ -55,3 +55,23 @@ def test_folders_that_are_numbered_alike_get_a_note(convert, tmp_path, caplog):
     files(tmp_path, *(f"image_{camera}/{number:06d}.png" for camera in (2, 3) for number in range(3)))
     assert len(convert(tmp_path, decode=False)) == 6
     assert "numbered alike" in caplog.text
+
+
+def test_classes_are_where_the_first_pattern_starts(convert, tmp_path):
+    files(tmp_path, *(f"{kind}/{name}/1.png" for kind in ("colour", "cut") for name in ("apple", "corn")))
+    samples = convert(tmp_path, decode=False, labels="folders", files={"png": "colour/*.png", "mask.png": "cut/*.png"})
+    assert {sample["__key__"]: sample["cls"] for sample in samples} == {"apple/1": b"0", "corn/1": b"1"}
+
+
+def test_a_partner_may_lie_outside_the_split(convert, tmp_path):
+    files(tmp_path, "train/1.png", "train_labels/1.png", "val/2.png")
+    patterns = {"png": "train/*.png", "mask.png": "train_labels/*.png"}
+    assert len(convert(tmp_path, decode=False, split="train", files=patterns, classes=["road", "sky"])) == 1
+
+
+def test_a_missing_partner_is_found_before_anything_is_overwritten(tmp_path):
+    sf.write([{"txt": "old"}], tmp_path / "out")
+    source = files(tmp_path / "in", "images/1.jpg", "images/2.jpg", "labels/1.txt")
+    with pytest.raises(sf.ShardflowError, match="No such file"):
+        sf.write(source, tmp_path / "out", files={"jpg": "images/*.jpg", "txt": "labels/*.txt"}, overwrite=True)
+    assert len(sf.shards(tmp_path / "out")) == 1

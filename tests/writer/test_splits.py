@@ -63,3 +63,22 @@ def test_a_split_is_not_parted_from_its_masks(convert, tmp_path):
     files(tmp_path, "train/1.png", "train_labels/1_L.png", "val/2.png")
     with pytest.raises(sf.ShardflowError, match="train_labels seems to go with the split train"):
         convert(tmp_path, split="train")
+
+
+def test_a_folder_is_found_by_its_word_and_at_any_depth(convert, tmp_path):
+    files(tmp_path, "coco/train2017/1.txt", "voc/2012/train2017/2.txt", "coco/val2017/3.txt")
+    assert len(convert(tmp_path, split="train")) == 2
+    assert convert.skipped == ["coco/val2017/"]
+
+
+def test_what_lies_outside_the_split_is_no_part_of_the_job(tmp_path):
+    source = files(tmp_path / "in", "train/1.txt", "val/2.txt")
+    sf.write(source, tmp_path / "out", split="train")
+    sf.write(files(source, "val/3.txt"), source / "shards/val", split="val")
+    assert sf.write(source, tmp_path / "out", split="train", append=True).already_done
+
+
+def test_sources_that_overlap_or_are_splits_get_a_note(convert, tmp_path, caplog):
+    tables(tmp_path, a="train/0.jsonl", b="test/0.jsonl")
+    assert texts(convert([tmp_path / "train", tmp_path / "test", tmp_path / "train/*.jsonl"])) == "aba"
+    assert "0.jsonl is named 2 times" in caplog.text and "test, train are merged" in caplog.text

@@ -48,6 +48,11 @@ def test_a_tsv_without_quoting_is_read_as_typed(convert, tmp_path, sentences, he
     assert cells(convert(tree(tmp_path, {"a.tsv": text}) / "a.tsv", header=header), "1") == sentences
 
 
+def test_quotes_that_could_also_enclose_cells_get_a_note(convert, tmp_path, caplog):
+    convert(tree(tmp_path, {"a.tsv": 'id\ttext\n1\t"a\n2\tb"\n'}) / "a.tsv")
+    assert "line 2 and elsewhere are taken for part of the text" in caplog.text
+
+
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC])
 @given(st.lists(st.text('ab ,"\n', min_size=1).filter(str.strip), min_size=1, max_size=4))
 def test_a_tsv_that_was_quoted_gives_its_cells(scratch, quoting, sentences):
@@ -74,6 +79,8 @@ def test_quotes_that_a_program_left_enclose_cells(convert, tmp_path, text, expec
     [
         ("a.tsv", 'de\ten\nder Hund\t"the dog\ndie Katze\tthe cat"\n', "a cell of several lines.*--no-quoting"),
         ("a.tsv", 'id\ttext\n1\t"a \\"b\\" c"\n', "line 2 .*escapechar"),
+        ("a.tsv", '"Hi."\t"Hallo."\nOh no\t"Nein\nOh yes\tJa"\n', "a cell of several lines"),
+        ("a.tsv", 'id\ttext\n1\t"a\nshort\n3\tb"\n', "a cell of several lines"),
         ("a.csv", 'id,text\n1,"a \\"b\\" c"\n', "line 2 .*escapechar"),
     ],
 )

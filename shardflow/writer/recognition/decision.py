@@ -1,8 +1,10 @@
 """The one place that decides how a path is read. Where two readings are plausible, it names the flag for each."""
 
 import io
+import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,8 @@ from shardflow.writer.recognition.names import FOREIGN, JSON, TABLES
 from shardflow.writer.recognition.signs import IN_PYTHON
 from shardflow.writer.sources.base import Context, Skip
 from shardflow.writer.sources.opening import open_file
+
+log = logging.getLogger("shardflow")
 
 _MOST_PROBED = 100  # more remote names than this are files, and are not asked whether they are folders
 _JSON_PROBES = 8
@@ -45,6 +49,7 @@ class Reading:
     names_files: bool = False  # the tables describe the files around them
     from_folder: bool = False  # the files were found, and not typed
     split: str | None = None  # one that the reader is to find inside the files
+    other_splits: list[str] = field(default_factory=list)  # the URLs of the files that `--split` left out
 
 
 class Decision:
@@ -52,8 +57,7 @@ class Decision:
 
     def __init__(self, format: str | None, split: str | None, options: Mapping[str, Any], context: Context) -> None:
         self._format = format or ("tar" if options.keys() & {"view", "join", "missing"} else None)
-        if any("*" in str(spec) for spec in options.get("files", {}).values()):
-            self._format = format or "folder"
+        self._pairs_files = any("*" in str(spec) for spec in options.get("files", {}).values())
         self._split = split
         self._by_class = options.get("labels") == "folders"
         self._wants_table = bool(options.keys() & _TABLE_OPTIONS) or options.get("labels") == "names"
@@ -73,11 +77,25 @@ class Decision:
             )
         result = Reading(data[0].format, [], listing.common_folder(part.root for part in data), split=data[0].split)
         result.left_out = [skip for part in parts for skip in part.left_out]
+        result.other_splits = [url for part in data for url in part.other_splits]
         result.names_files = all(part.names_files for part in data)
         result.from_folder = any(part.from_folder for part in data)
         chosen = self._choose_typed(result, [url for part in data if not part.from_folder for url in part.urls])
         result.urls = [each for part in data for url in part.urls for each in chosen.get(url, [url])]
+        if self._pairs_files and result.format == "tar":
+            raise ShardflowError(f"{urls.redact(typed[0])}: --file pairs the files of a folder; unpack the TAR first")
+        if len(data) > 1:
+            self._note_overlaps(result, [part.root for part in data if part.from_folder])
         return result
+
+    def _note_overlaps(self, reading: Reading, folders: list[str]) -> None:
+        found = Counter(match for url in reading.urls for match in self._matches(url, reading.format == "tar"))
+        url, count = found.most_common(1)[0]
+        if count > 1 and urls.scheme(url) != "pipe":
+            log.warning("%s is named %d times, and is written as often", urls.redact(url), count)
+        if not self._split:
+            below = (folder.removeprefix(reading.root) for folder in folders)
+            splits.warn_of_merging(reading.root, splits.named_in(below), "name one folder to keep them apart")
 
     def _choose_typed(self, reading: Reading, typed: list[str]) -> dict[str, list[str]]:
         """For each of the files and globs that were typed, those of the split. Empty if all are."""
@@ -90,6 +108,7 @@ class Decision:
         chosen = set(self._of_split(reading, list(paths.values()), typed=True))
         others = [Skip(path, "of another split") for path in paths.values() if path not in chosen]
         reading.left_out += others
+        reading.other_splits += [url for url, path in paths.items() if path not in chosen]
         return {url: [Exact(match) for match in found[url] if paths[match] in chosen] for url in typed if others}
 
     def _of_split(self, reading: Reading, paths: list[str], typed: bool) -> list[str]:
@@ -185,7 +204,7 @@ class Decision:
         top = [name for name, _ in next(walk()).files]
         if self._format in (None, "tar") and manifest.NAME in top and not self._split:
             return Reading("tar", [url], root, from_folder=True)
-        if self._format == "folder":
+        if self._format == "folder" or (self._pairs_files and not self._format):
             return self._of_loose_files(url)
         reading = self._of_files(urls.join(url, ""), Inventory(walk()), walk, typed=False)
         return self._of_loose_files(url) if reading.format == "folder" else reading
@@ -212,6 +231,7 @@ class Decision:
         reading.urls = (
             [folder.rstrip("/") or "/"] if is_flat and not typed else [Exact(folder + path) for path in chosen]
         )
+        reading.other_splits = [folder + path for path in sorted(set(paths).difference(chosen))] if self._split else []
         reading.left_out = list(_left_out(walk, set(chosen), set(paths), format))
         return reading
 
@@ -232,7 +252,8 @@ class Decision:
         tars = inventory.containers.get("tar", [])
         if not inventory.written or any("/" not in path for path in tars):
             return
-        has_other_data = inventory.containers or inventory.media or inventory.loose.total() > _FEW_OTHERS
+        documents = sum(count for extension, count in inventory.loose.items() if not names.is_tooling(extension))
+        has_other_data = inventory.containers or inventory.media or documents > len(inventory.written)
         if self._format == "tar" or not has_other_data:
             inventory.containers["tar"] = sorted(tars + inventory.written)
         elif tars and not self._format:

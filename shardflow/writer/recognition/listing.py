@@ -18,6 +18,7 @@ class Directory(NamedTuple):
     path: str  # below the root: "" or "a/b/"
     files: list[tuple[str, str | None]]  # each name, and why it cannot be data; a hidden folder is here too
     subfolders: list[str]
+    has_output: bool = False  # it has shards with a manifest, or the folder that is being written
 
 
 def _written(name: str) -> str | None:
@@ -29,7 +30,8 @@ def _marked(directory: Directory) -> Directory:
     if directory.path and any(
         name == manifest.NAME or name.startswith(manifest.UNFINISHED) for name, _ in directory.files
     ):
-        directory.files[:] = [(name, problem or _written(name)) for name, problem in directory.files]
+        files = [(name, problem or _written(name)) for name, problem in directory.files]
+        return directory._replace(files=files, has_output=True)
     return directory
 
 
@@ -44,6 +46,7 @@ def on_disk(root: str, dest: str, path: str = "", parents: frozenset[str] = froz
     with as_storage_error(folder), os.scandir(folder) as entries:
         for entry in sorted(entries, key=lambda entry: entry.name):
             if entry.is_dir() and os.path.realpath(entry.path) == dest:
+                directory = directory._replace(has_output=True)
                 continue
             if is_hidden(entry.name):
                 directory.files.append((entry.name, _HIDDEN))

@@ -78,7 +78,18 @@ def example(splits: list[str]) -> str:
 
 def no_such(source: str, split: str, splits: list[str]) -> ShardflowError:
     known = [name for name in splits if name != _UNNAMED]
-    return ShardflowError(f"{source}: there is no split {split!r}; " + f"it has {some(known, 20) or 'none'}")
+    if known:
+        return ShardflowError(f"{source}: there is no split {split!r}; it has {some(known, 20)}")
+    return ShardflowError(
+        f"{source}: no file or folder in it is named as a split, such as {split!r}; if it is one split already, leave "
+        "out --split. Inside a TAR, --split goes only with --labels folders"
+    )
+
+
+def unclear(source: str, split: str, splits: list[str]) -> ShardflowError:
+    return ShardflowError(
+        f"{source}: {split} may be {some(splits, 20)}; choose one, or take them all with --split '*/{split}'"
+    )
 
 
 def warn_of_merging(source: str, splits: Iterable[str], advice: str = "--split chooses one") -> None:
@@ -92,13 +103,13 @@ def _named_by(source: str, split: str, splits: list[str]) -> list[str]:
         return [split]
     wanted = split.removeprefix("*/")
     found = [name for name in splits if name.rpartition("/")[2] == wanted]
-    found = found or [name for name in splits if keyword(name.rpartition("/")[2]) == wanted]
+    found = found or [
+        name for name in splits if re.fullmatch(re.escape(wanted) + "[a-z]*", keyword(name.rpartition("/")[2]))
+    ]
     if not found:
         raise no_such(source, split, splits)
     if len(found) > 1 and wanted == split:
-        raise ShardflowError(
-            f"{source}: {split} may be {some(found, 20)}; choose one, or take them all with --split '*/{split}'"
-        )
+        raise unclear(source, split, found)
     return found
 
 

@@ -32,6 +32,7 @@ class Context(NamedTuple):
     append: bool = False
     has_fn: bool = False
     settled: bool = False  # the caller has said how to read the source, so a doubt is only a warning
+    other_splits: Sequence[str] = ()  # the files that --split left out, whose labels must agree
     text_column: str | None = None  # of a table, only this is wanted
     keeps_strays: bool = False  # samples are looked up by key, so an odd one does no harm
     root: str = ""  # the folder that was named, with its slash
@@ -61,7 +62,7 @@ class Source:
         """After `describe`: what makes the samples differ from those that version 0.1 gave. Mostly there is nothing."""
         return []
 
-    def look_further(self) -> None:
+    def look_further(self, skips_errors: bool) -> None:
         """Raise now what the first items would not show, even if that takes a while."""
 
     def content(self) -> str:
@@ -89,7 +90,10 @@ class Source:
 
 def local_path(source: Any, what: str) -> str:
     if isinstance(source, (list, tuple)):
-        raise ShardflowError(f"{what} is named by one path; write each further one with --append")
+        raise ShardflowError(
+            f"{what} is named by one path; write each further one with --append. If the files hold parts of the "
+            "same samples, such as images and labels, read them in Python, and pass the items to sf.write"
+        )
     path = urls.normalize(source)
     if urls.scheme(path) != "file":
         raise ShardflowError(f"{urls.redact(path)}: {what} must be on a local disk")

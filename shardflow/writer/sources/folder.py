@@ -9,6 +9,7 @@ from typing import Any
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.limits import Limits, MiB, format_size, one_of
 from shardflow.writer.fingerprint import Fingerprint
+from shardflow.writer.preparing import skipped_or_raised
 from shardflow.writer.recognition import listing, splits
 from shardflow.writer.recognition.names import media_kind
 from shardflow.writer.sources.base import Context, Skip, Source, local_path
@@ -52,11 +53,13 @@ class Folder(Source):
             raise ShardflowError(f"{self._root}: the shards need a folder of their own")
         self._walk = functools.partial(listing.on_disk, self._root, dest)
         labelled = bool(one_of(labels, "labels", (None, "folders")))
-        if classes and not labelled and "cls" not in (files or {}):
+        if classes and not labelled and not files:
             labelled = not any(name.lower().endswith(".cls") for each in self._walk() for name, _ in each.files)
         self._tree = FileTree(self._root, self._walk, labelled, classes, "--format folder", context, files)
         self.classes = self._tree.classes
         self.load = functools.partial(_load, self._root, context.limits)
+        self.left_out = self._tree.left_out
+        self._is_paired = bool(files)
         self._has_strays = False
         self.reading = "files, paired by their patterns" if files else "files, one sample for each stem"
         if labelled:
@@ -68,8 +71,9 @@ class Folder(Source):
 
     def _compare_with_train(self) -> None:
         parent, name = os.path.split(self._root)
-        train = os.path.join(parent, "train")
-        if splits.keyword(name) and os.path.isdir(train) and os.access(train, os.R_OK):
+        beside = os.listdir(parent) if splits.keyword(name) and os.access(parent, os.R_OK) else ()
+        paths = (os.path.join(parent, other) for other in sorted(beside) if splits.keyword(other).startswith("train"))
+        if train := next((path for path in paths if os.path.isdir(path) and os.access(path, os.R_OK)), None):
             theirs = next(listing.on_disk(train, "")).subfolders
             if theirs != self.classes and not set(theirs).isdisjoint(self.classes or ()):
                 log.warning(
@@ -80,6 +84,12 @@ class Folder(Source):
 
     def items(self) -> Iterator[Any]:
         return self._tree.items(self._walk())
+
+    def look_further(self, skips_errors: bool) -> None:
+        for item in self.items() if self._is_paired and not skips_errors else ():
+            for name in () if isinstance(item, Skip) else item[2].values():
+                if not os.path.lexists(path := os.path.join(self._root, name)):
+                    skipped_or_raised(name, SampleError(f"{path}: No such file, though its partner is there"), False)
 
     def describe(self, fingerprint: Fingerprint) -> None:
         self.count = 0

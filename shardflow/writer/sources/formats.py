@@ -50,7 +50,12 @@ def open_source(source: Any, format: str | None, context: Context, options: dict
     check_options(FORMATS[reading.format], reading.format, options)
     if context.text_column and reading.format in TABLES and not options.keys() & {"fields", "files"}:
         options["fields"] = {"txt": [context.text_column]}
-    context = context._replace(settled=bool(format) or context.has_fn, root=reading.root, split=reading.split)
+    context = context._replace(
+        settled=bool(format) or context.has_fn,
+        root=reading.root,
+        split=reading.split,
+        other_splits=reading.other_splits,
+    )
     reader = FORMATS[reading.format](reading.urls[0] if len(reading.urls) == 1 else reading.urls, context, **options)
     left_out = reading.left_out
     if isinstance(reader, Table):

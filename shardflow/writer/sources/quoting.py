@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from shardflow.catalog.dataset import say_once
 from shardflow.errors import ShardflowError
 
 _LETTERS = re.compile(r"(?<![\d.])[^\W\d_]").search
@@ -56,7 +57,7 @@ class _Evidence:
             self._add_lines(number, [line.split(self._delimiter) for line in lines if line.strip()])
         elif len(typed) == len(cells):
             self._add_cells(number, typed, cells, is_first)
-        elif len(typed) == self.width:
+        elif len(typed) == self.width and not self.has_quoted_column:
             self.broken = self.broken or number
         else:
             self._add_needed(number)
@@ -68,8 +69,11 @@ class _Evidence:
             self.escaped = self.escaped or number
 
     def _add_lines(self, number: int, rows: list[list[str]]) -> None:
-        if self.width == 1 or any(len(row) != self.width for row in rows):
+        if self.width == 1 or not len(rows[0]) == len(rows[-1]) == self.width:
             self._add_needed(number)
+            return
+        if any(len(row) != self.width for row in rows):
+            self.spanning = self.spanning or number
             return
         others = [column for column in zip(*rows) if '"' not in column[0]]
         forms = [{_form(cell.strip()) for cell in column} for column in others]
@@ -91,6 +95,8 @@ class _Evidence:
                     self.bare_text = self.bare_text or number
                 continue
             self._quoted_cells[column] += 1
+            if is_first and all(each.startswith('"') for each in typed):
+                continue  # a header may be quoted on its own
             if '"' in cell or not cell:
                 self.escaped = self.escaped or number
             elif "," in cell:
@@ -113,8 +119,6 @@ def is_quoted(file: Iterable[str], delimiter: str, name: str) -> bool:
     number = 1
     try:
         for cells in reader:
-            if not found.width and len(cells) > 1 and lines[0].startswith(f'"{cells[0]}"{delimiter}"'):
-                return True  # from a program that quotes all text
             if "".join(cells).strip():
                 found.add(number, lines, cells)
             if found.broken:
@@ -125,7 +129,14 @@ def is_quoted(file: Iterable[str], delimiter: str, name: str) -> bool:
         if has_backslashes(lines[0]):
             raise ShardflowError(f"{name}: line {number} {BACKSLASHES}. --no-quoting keeps quotes as typed") from None
         found.broken = number
-    return _verdict(found, name)
+        return _verdict(found, name)
+    verdict = _verdict(found, name)
+    if not verdict:
+        say_once(
+            f"{name}: the quotes in line {found.broken or found.literal} and elsewhere are taken for part of the text, "
+            "and each line for a row; if they enclose cells, pass --quoting"
+        )
+    return verdict
 
 
 def _verdict(found: _Evidence, name: str) -> bool:

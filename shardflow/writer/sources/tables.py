@@ -200,7 +200,17 @@ class Table(Source):
                     f'{urls.redact(self.urls[0])}: column "{column}" has both {other!r} and {name!r}; '
                     "mend the one that is mistyped, or pass --labels names if they are two classes"
                 )
-        return sorted(names) or None
+        return sorted(names.union(*self._names_in_other_splits(column, names))) or None
+
+    def _names_in_other_splits(self, column: str, own: set[str]) -> Iterator[set[str]]:
+        """So that a split which lacks a class has the numbers of the others. A test split may have no labels."""
+        for url in self._context.other_splits:
+            rows = (row for row in self._rows(url, urls.redact(url)) if isinstance(row, Row))
+            first = list(itertools.islice(rows, 1))
+            rows_with_labels = itertools.chain(first, rows) if first and column in first[0].cells else ()
+            names = {label_text(row.cells.get(column)) for row in rows_with_labels} - {""}
+            if not own.isdisjoint(names):
+                yield names
 
     def join_files(self) -> None:
         """Add to each row the files that its columns `file_name` and `*_file_name` name."""

@@ -66,4 +66,4 @@ class ClassFolders:
             key, folder, files, label = item
             for field, name in files.items():
                 found |= dict.fromkeys(members[folder + name], (key, field, label))
-        return lambda member: found.get(member, "hidden, or not in a class folder")
+        return lambda member: found.get(member, "hidden, or not in a class folder of the chosen split")

@@ -120,6 +120,13 @@ class Tars(Source):
             self.name, shards, lambda number: (member[0] for member in self._members(number)), classes, self._context
         )
         self.classes = self._folders.classes
+        if self._context.other_splits and not classes:
+            log.warning(
+                "%s: the classes are those found in this split alone; for the same labels in another, write that with "
+                "--classes %s",
+                self.name,
+                urls.redact(self._context.dest),
+            )
         self.shuffled = True
         self.reading += ", labelled by their folders"
 
@@ -205,7 +212,7 @@ class Tars(Source):
         advice = "Unpacked, a TAR can be written as a folder"
         refuse_or_warn(shard, doubt and f"{doubt}. {advice}", "--format tar", self._context)
 
-    def look_further(self) -> None:
+    def look_further(self, skips_errors: bool) -> None:
         """TARs such as images.tar and labels.tar show only together that they do not hold samples."""
         names = [urls.redact(shard.url) for shard in self._set.table.shards]
         kinds = {shape(name): number for number, name in enumerate(names) if urls.scheme(name) != "pipe"}

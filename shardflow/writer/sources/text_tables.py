@@ -175,13 +175,13 @@ class Csv(_TextTable):
             say_once(f"{name}: row 1 has no numbers where the rows below do; if it is a header or units, remove it")
         super().check_reading(from_folder)
 
-    def look_further(self) -> None:
+    def look_further(self, skips_errors: bool) -> None:
         for url in self.urls:
             next(self._records(url, urls.redact(url)), None)
 
     def departures(self) -> list[Any]:
         if self._quoted:  # tabs or bars, so each file is looked at in any case
-            self.look_further()
+            self.look_further(True)
         return [
             *super().departures(),
             *(number for number, url in enumerate(self.urls) if not self._quoted.get(url, True)),

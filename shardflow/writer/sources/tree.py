@@ -1,6 +1,7 @@
 """From the names in a tree of folders to samples, labelled by their top folder on request."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from shardflow.errors import ShardflowError
@@ -9,7 +10,7 @@ from shardflow.writer import classes as class_lists
 from shardflow.writer.encoding import safe_key
 from shardflow.writer.recognition import names, splits
 from shardflow.writer.recognition.folders import Folders, Walk
-from shardflow.writer.recognition.listing import Directory
+from shardflow.writer.recognition.listing import WRITTEN, Directory, common_folder
 from shardflow.writer.recognition.signs import PAIRING, Survey
 from shardflow.writer.sources import pairing, stems
 from shardflow.writer.sources.base import Context, Skip
@@ -19,6 +20,7 @@ log = logging.getLogger("shardflow")
 Planned = tuple[str, str, stems.Files, int | None]  # a sample's key, folder, files and label
 
 _NO_EXTENSION = "no extension to name its field"
+_OTHER_SPLIT = "not in the chosen split"
 
 
 def refuse_or_warn(name: str, doubt: str | None, flag: str, context: Context) -> None:
@@ -43,7 +45,11 @@ class FileTree:
     ) -> None:
         self._name = name
         self._patterns = patterns
-        self._folders = Folders(name, walk, context.split, labelled)
+        home = (
+            common_folder([str(next(iter(patterns.values()))).removeprefix("./").partition("*")[0]]) if patterns else ""
+        )
+        self._folders = Folders(name, walk, context.split, labelled, home)
+        self._left_out: dict[str, str] = {}  # files and folders that are no part of the job, with the reason
         self._survey = Survey(labelled, context.settled)
         self._labels: dict[str, int] = {}
         self.classes = classes
@@ -77,6 +83,19 @@ class FileTree:
             if name not in numbers:
                 raise ShardflowError(f"{self._name}: {class_lists.unknown_class(folder, self.classes)}")
             self._labels[folder] = numbers[name]
+
+    @property
+    def left_out(self) -> list[Skip]:
+        """They may change between two runs of one job."""
+        return [Skip(*each) for each in self._left_out.items()]
+
+    def _leave_out(self, path: str, reason: str) -> None:
+        """A folder that has nothing of the split stands for all its files."""
+        if reason == _OTHER_SPLIT:
+            folders = (path[: match.end()] for match in re.finditer("/", path))
+            apart = (folder for folder in folders if not any(each.startswith(folder) for each in self._folders.chosen))
+            path = path if self._patterns else next(apart, path)
+        self._left_out[path] = reason
 
     def _class_of(self, path: str) -> str:
         return self._folders.class_of(path) if self._labels else ""
@@ -113,14 +132,18 @@ class FileTree:
         for directory in directories:
             label = self._labels.get(self._class_of(directory.path))
             usable = []
+            is_chosen = bool(self._patterns) or directory.path.startswith(self._folders.chosen)
             for name, problem in directory.files:
-                if not directory.path.startswith(self._folders.chosen):
-                    problem = problem or "not in the chosen split"
+                if problem == WRITTEN or not is_chosen:
+                    self._leave_out(directory.path + name, WRITTEN if is_chosen else _OTHER_SPLIT)
+                    continue
                 if not self._patterns and not all(names.stem_and_field(name)):
                     problem = problem or _NO_EXTENSION
-                if self._labels and label is None:
+                if not self._patterns and self._labels and label is None:
                     problem = problem or "not in a class folder"
-                if problem:
+                if problem and self._patterns:
+                    self._leave_out(directory.path + name, problem)
+                elif problem:
                     yield Skip(directory.path + name, problem)
                 else:
                     usable.append(name)
@@ -135,10 +158,18 @@ class FileTree:
         keys: set[str] = set()
         for found in pairing.paired(self._name, paths, patterns):
             if isinstance(found, Skip):
-                yield found
+                self._leave_out(*found)
                 continue
             stem, files = found
-            yield _new_key(stem, keys), "", files, self._labels.get(self._class_of(next(iter(files.values()))))
+            first = next(iter(files.values()))
+            label = self._labels.get(self._class_of(first))
+            if not first.startswith(self._folders.chosen):
+                for path in files.values():
+                    self._leave_out(path, _OTHER_SPLIT)
+            elif self._labels and label is None:
+                yield from (Skip(path, "not in a class folder") for path in files.values())
+            else:
+                yield _new_key(stem, keys), "", files, label
 
 
 def _new_key(stem: str, keys: set[str]) -> str:
