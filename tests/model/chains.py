@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import shardflow as sf
+from tests.model import token_rows
 from tests.model.data import Data, shards_of
 from tests.model.derived import PLAIN, Derived
 from tests.model.oracle import Group, Stream
@@ -40,6 +41,7 @@ def _derived(source, root, options):
 KINDS = {
     "indexed": Kind(1.5, True, 3, _shards(True)),
     "derived": Kind(1.7, True, 7, _derived),
+    "tokens": Kind(1, True, 4, token_rows.build),
     "streamed": Kind(1.3, False, 2, _shards(False)),
     "dataset": Kind(6.2, True, 0.5, lambda source, root, options: sf.from_dataset(source.data, **options)),
 }
@@ -94,7 +96,7 @@ class Source:
         bad = count_bad(data, self.derived)
         group = self._sound_leaves(size - bad)
         group.even = not bad and KINDS[self.kind].counted
-        stream = Stream(conditions, [group], skips=self.errors == "skip")
+        stream = Stream(conditions, [group], skips=self.errors == "skip", token_rows=self.kind == "tokens")
         stream.least = size // world_size
         stream.length = (stream.least, math.ceil(size / world_size))
         if conditions.evened:
@@ -150,6 +152,7 @@ class Mix:
             endless=True,
             least=min(part.least for part in parts),
             streamed=any(part.streamed for part in parts),
+            token_rows=any(part.token_rows for part in parts),
             skips=any(part.skips for part in parts),
             cuts_endless=any(part.cuts_endless for part in parts),
             history=["Mix"],

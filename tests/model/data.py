@@ -86,6 +86,7 @@ def _units(item):
         return [unit for member in item for unit in _units(member)]
     values = item["cls"]
     if "segment_ids" in item:
+        assert item["labels"].equal(values.masked_fill(item["segment_ids"] == 0, -100))
         rows = values.reshape(-1, values.shape[-1]).tolist()
         segments = item["segment_ids"].reshape(-1, values.shape[-1]).tolist()
         return [[token for token, segment in zip(*pair) if segment] for pair in zip(rows, segments)]

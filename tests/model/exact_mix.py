@@ -54,6 +54,7 @@ class ExactMix(Mix):
             endless=not self.max_epochs,
             least=min(part.least for part in parts),
             streamed=any(part.streamed for part in parts),
+            token_rows=any(part.token_rows for part in parts),
             skips=any(part.skips for part in parts),
             cuts_endless=any(part.cuts_endless for part in parts),
             history=["Mix"],

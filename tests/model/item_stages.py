@@ -87,6 +87,9 @@ class Split(Stage):
     salt: str
     choices = ((0, 1), ("", "other"))
 
+    def fits(self, stream):
+        return not stream.token_rows
+
     def build(self, pipe, batch_size):
         return pipe.split(0.6, 0.4, salt=self.salt)[self.part]
 

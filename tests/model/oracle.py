@@ -93,6 +93,7 @@ class Stream:
     length: tuple | None = None  # the least and most that len() may say
     least: float = 0  # no rank has fewer items than this in a pass
     streamed: bool = False
+    token_rows: bool = False  # a source is a token set
     skips: bool = False  # a source has errors="skip"
     cuts_endless: bool = False  # there is a take of an endless stream
     history: list = field(default_factory=list)  # the names of the stages so far

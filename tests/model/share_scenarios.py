@@ -125,7 +125,7 @@ def _draw_layout(rng, lanes, previous, streamed):
 def draw_shares(seed):
     rng = random.Random(seed)
     lanes = rng.choice([None, None, None, None, 2, 3, 4, 6])
-    kinds = {"dataset": 12, "indexed": 2, "streamed": 0 if lanes else 0.7}
+    kinds = {"dataset": 12, "indexed": 2, "tokens": 2, "streamed": 0 if lanes else 0.7}
     ingredients = tuple(_draw_ingredient(rng, number, kinds) for number in range(rng.choice([1, 2, 2, 3, 3, 4, 6])))
     if any(each.own == "batch" for each in ingredients):  # a mask cannot mark both batches and samples
         ingredients = tuple(Ingredient(each.sources[:1], "batch") for each in ingredients)

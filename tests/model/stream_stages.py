@@ -2,6 +2,8 @@
 
 import math
 
+from torch.utils.data import default_collate
+
 from tests.model.data import children, scatter
 from tests.model.stage import ANY_SHAPE, Stage
 
@@ -44,7 +46,7 @@ class Shuffle(Stage):
         return pipe.shuffle(self.size)
 
     def expect(self, stream):
-        if {"Mix", "FlatMap", "Batch", "Unbatch", "Pack", "Bucket"} & set(stream.history) or (
+        if {"Mix", "FlatMap", "Batch", "Unbatch", "Pack", "Bucket", "Fill"} & set(stream.history) or (
             "Take" in stream.history and not stream.fixed
         ):
             _hold(stream, self.size * stream.width)
@@ -102,22 +104,41 @@ class Bucket(Stage):
     size: int
     buffer: int
     drop_last: bool
-    choices = ((False, True), (2, 5), (4, 4096), (False, False, False, True))
+    sync: bool
+    weight = 1.5
+    choices = ((False, True), (2, 5), (4, 20), (False, False, False, True), (False, False, True))
 
     def build(self, pipe, batch_size):
-        options = {"buffer": self.buffer, "drop_last": self.drop_last}
+        options = {"buffer": self.buffer, "drop_last": self.drop_last, "sync": self.sync}
         if self.by_cost:
             return pipe.bucket(lambda sample: 1 + scatter(sample["cls"], 0) % 3, self.size, **options)
         return pipe.bucket(key=lambda sample: scatter(sample["cls"], 0) % 3, size=self.size, **options)
 
     def expect(self, stream):
-        _hold(stream, 3 * self.size)
+        _hold(stream, self.buffer if self.sync else 3 * self.size)
         _group(stream, 3 * self.size, 3 * self.size, self.drop_last)
         stream.width = self.size
 
 
+class Fill(Stage):
+    """`pack_samples`, with costs from 1 to 3."""
+
+    budget: int
+    buffer: int
+    choices = ((3, 7), (2, 12))
+
+    def build(self, pipe, batch_size):
+        return pipe.pack_samples(
+            lambda sample: 1 + scatter(sample["cls"], 0) % 3, self.budget, buffer=self.buffer, collate=default_collate
+        )
+
+    def expect(self, stream):
+        _hold(stream, self.buffer)
+        _group(stream, self.budget, self.budget, False)
+
+
 class Pack(Stage):
-    """Gives each sample up to five tokens, and packs them."""
+    """Gives each sample up to five tokens, and packs them with a second field."""
 
     length: int
     fit: bool
@@ -126,9 +147,9 @@ class Pack(Stage):
     choices = ((4, 9, 16), (False, True), range(100))
 
     def build(self, pipe, batch_size):
-        documents = pipe.map(lambda sample: {"cls": children(sample["cls"], self.salt, 5)})
+        documents = pipe.map(lambda sample: dict.fromkeys(("cls", "labels"), children(sample["cls"], self.salt, 5)))
         options = {"overflow": "fit", "buffer": 4} if self.fit else {}
-        return documents.pack(self.length, "cls", **options)
+        return documents.pack(self.length, ["cls", "labels"], **options)
 
     def expect(self, stream):
         stream.replace_leaves(lambda leaf, key: children(leaf, self.salt, 5), 5)

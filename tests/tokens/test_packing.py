@@ -36,7 +36,7 @@ def test_eos_and_floats():
     source = sf.from_dataset(documents)
     (row,) = plain(list(source.pack(6, ["ids", "labels", "weight"], eos=9, pad={"weight": 0.0})))
     assert (row["labels"], row["weight"]) == ([-100, 2, 9, -100, -100, -100], [0.5, 2, 2, 1, 1, 0])
-    with pytest.raises(sf.ShardflowError, match='for floats, pass pad={"weight": 0.0}'):
+    with pytest.raises(sf.ShardflowError, match=r'for floats, pass pad={"weight": 0\.0}'):
         list(source.pack(6, ["ids", "labels", "weight"]))
 
 

@@ -71,7 +71,7 @@ def test_fit_keeps_documents_whole(scratch, lengths, length, too_long):
     assert stats["too_long_tokens"] == sum(lengths) + 3 - sum(map(len, expected))
 
 
-@pytest.mark.parametrize(("shortest", "longest"), [(1, 400), (190, 210), (300, 500), (50, 1000)])
+@pytest.mark.parametrize(("shortest", "longest"), [(1, 400), (150, 250), (300, 500), (50, 1000)])
 def test_fit_fills_rows_of_short_documents(shortest, longest):
     lengths = shortest + (hashing.keys(0, np.arange(5000)) % np.uint64(longest - shortest)).astype(np.int64)
     rows = fitting.fit(np.append(0, lengths.cumsum()), 2048, "split")
@@ -114,7 +114,7 @@ def test_aligned_fields_and_their_padding(tmp_path):
 
 
 def test_plain_text_is_its_own_labels(folder):
-    row = list(sf.tokens(folder, 1000, fields=["input_ids", "labels"]))[0]
+    row = next(iter(sf.tokens(folder, 1000, fields=["input_ids", "labels"])))
     assert row["labels"].tolist() == [token or -100 for token in row["input_ids"].tolist()]
 
 

@@ -231,5 +231,5 @@ def test_info_show_and_verify(tmp_path, tokenizer):
     assert f"all sound, with {sum(lengths)} tokens" in cli("verify", tmp_path, "--decode").stdout
     manifest = tmp_path / "shardflow.json"
     manifest.write_text(manifest.read_text().replace('"documents": 2', '"documents": 3'))
-    damage(tmp_path, b"'shape'")
+    damage(tmp_path, np.array(ids[0], "<u2").tobytes())
     assert "1 bad sample, 1 bad shard" in cli("verify", tmp_path, ok=False).stdout
