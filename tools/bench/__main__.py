@@ -9,9 +9,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CONTESTS = ["photos", "records", "tokens", "writing", "remote"]
-CASES = [*CONTESTS, "behaviour", "runtime", "views", "lanes"]
+CASES = [*CONTESTS, "behaviour", "runtime", "views", "lanes", "language"]
 _NEEDED_WITHOUT_PEERS = ["torch", "webdataset", "psutil", "orjson", "msgpack", "s3fs", "setuptools"]
 _NEEDED_FOR_VIEWS = ["duckdb", "pyarrow"]
+_NEEDED_FOR_LANGUAGE = ["litdata", "pyarrow", "tokenizers"]
 
 
 def _parse():
@@ -27,7 +28,7 @@ def _parse():
         default="",
         metavar="PATTERN",
         help="only the contenders whose name matches; of views, only such parts: bytes, local, remote, tables, "
-        "opening; of lanes: rates, bytes, mixing, seeking",
+        "opening; of lanes: rates, bytes, mixing, seeking; of language: size, rows, blend, tokenizing",
     )
     parser.add_argument(
         "--keys",
@@ -48,6 +49,7 @@ def _parse():
 
 def _can_run_here(options):
     needed = _NEEDED_WITHOUT_PEERS + (_NEEDED_FOR_VIEWS if "views" in options.cases else [])
+    needed += _NEEDED_FOR_LANGUAGE if "language" in options.cases else []
     if not all(map(importlib.util.find_spec, needed)):
         return False
     from tools.bench import contenders

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.minio import ENVIRONMENT
-from tools.bench import behaviour, data, lanes, packages, report, runtime, slow_s3, turns, views
+from tools.bench import behaviour, data, lanes, language, packages, report, runtime, slow_s3, turns, views
 from tools.bench.contenders import CASES, OWN, chosen
 from tools.bench.interpreter import Interpreter
 
@@ -91,3 +91,5 @@ def run(options):
             _run_alone("views", lambda interpreters: views.measure(options, interpreters, has_photos), versions)
         if "lanes" in options.cases:
             _run_alone("lanes", lambda interpreters: lanes.measure(options, interpreters, has_photos), versions)
+        if "language" in options.cases:
+            _run_alone("language", lambda interpreters: language.measure(options, interpreters), versions)

@@ -17,6 +17,16 @@ from pathlib import Path
 
 import psutil
 
+# The folder that a contender reads, by the first of these words in its name.
+_FORMS = {
+    "files": "files",
+    "spdl": "files",
+    "lmdb": "lmdb",
+    "litdata's pipeline": "litdata documents",
+    "litdata": "litdata",
+    "memmap": "flat",
+}
+
 
 def _family(process):
     return [process, *process.children(recursive=True)]
@@ -43,9 +53,10 @@ def _cpu_seconds():
 
 
 def _contend(case, name, root, report):
-    from tools.bench import contenders, data, lane_contenders, view_contenders, work
+    from tools.bench import contenders, data, lane_contenders, language_contenders, view_contenders, work
 
-    workload, entrants = (contenders.CASES | view_contenders.CASES | lane_contenders.CASES)[case]
+    cases = contenders.CASES | view_contenders.CASES | lane_contenders.CASES | language_contenders.CASES
+    workload, entrants = cases[case]
     started, cpu = time.perf_counter(), _cpu_seconds()
     one_pass = entrants[name](workload, root / workload)
     while True:
@@ -98,8 +109,7 @@ class _Contender:
         self._workers_memory = max(self._workers_memory, workers)
 
     def take_turn(self):
-        form = next((form for form in ("files", "lmdb", "litdata") if form in self.name.lower()), "shards")
-        warm(self._folder / ("files" if self.name == "SPDL" else form))
+        warm(self._folder / next((form for word, form in _FORMS.items() if word in self.name.lower()), "shards"))
         if self._process:
             _each(_family(self._process)[::-1], psutil.Process.resume)
         else:

@@ -1,7 +1,6 @@
 """The part of `tokenize` that workers do: from a source's items to documents of tokens."""
 
 import array
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -63,7 +62,7 @@ class Tokenize:
         if not self.encoder:
             return outputs
         if self.has_own_process:  # there is one for each core
-            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+            self.encoder.keep_to_one_thread()
         encodings = iter(self.encoder.encode([each.text for own in outputs for each in own if type(each) is _Text]))
         return [
             [self._encoded(each.key, next(encodings).ids) if type(each) is _Text else each for each in own]

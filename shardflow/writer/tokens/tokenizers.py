@@ -33,8 +33,10 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, name: str, own_eos: int | str | None) -> None:
         self.tokenizer = tokenizer
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+        self._is_compiled = not hasattr(tokenizer, "no_padding")  # from version 1 of the library on
+        if not self._is_compiled:
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
         vocabulary = sorted((number, token) for token, number in tokenizer.get_vocab().items())
         self.name = TokenizerName(name, xxh3_64_hexdigest(json.dumps(vocabulary).encode()))
         self._own_eos = own_eos
@@ -54,15 +56,28 @@ class Encoder:
 
     def ends_with(self, eos: int | None) -> bool:
         """Whether the tokenizer appends that token by itself, as T5's does."""
-        plain = self.tokenizer.encode("a", add_special_tokens=False).ids
-        whole = self.tokenizer.encode("a").ids
+        plain, whole = (self.encode(["a"], special)[0].ids for special in (False, True))
         return whole[-1:] == [eos] and whole[-len(plain) :] != plain
 
-    def encode(self, texts: list[str]) -> list[Any]:
-        return self.tokenizer.encode_batch_fast(texts)
+    def encode(self, texts: list[str], special: bool = True) -> list[Any]:
+        if self._is_compiled:
+            return self.tokenizer.encode_batch(texts, add_special_tokens=special, padding=None, truncation=None)
+        return self.tokenizer.encode_batch_fast(texts, add_special_tokens=special)
+
+    def keep_to_one_thread(self) -> None:
+        """For the whole process."""
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        if self._is_compiled:
+            _library().set_max_threads(1)
 
     def describe(self, fingerprint: Fingerprint) -> None:
-        fingerprint.add(json.dumps(json.loads(self.tokenizer.to_str()), sort_keys=True))
+        definition = self.tokenizer.__reduce__()[1][0] if self._is_compiled else self.tokenizer.to_str()
+        fingerprint.add(json.dumps(json.loads(definition), sort_keys=True))
+
+
+def _parsed(definition: str) -> Any:
+    tokenizer = _library().Tokenizer.from_str(definition)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def function_name(function: Callable[..., Any]) -> TokenizerName:
@@ -81,9 +96,10 @@ def load(tokenizer: Any) -> Encoder | None:
         is_path = not isinstance(tokenizer, str) or tokenizer.endswith(".json") or os.path.exists(path)
         return _from_disk(path) if is_path else _from_hub(str(tokenizer))
     inner = getattr(tokenizer, "backend_tokenizer", None) or getattr(tokenizer, "_tokenizer", tokenizer)
-    if hasattr(inner, "encode_batch") and hasattr(inner, "to_str"):
+    if type(inner).__module__.partition(".")[0] == "tokenizers":
         name = os.path.basename(getattr(tokenizer, "name_or_path", "")) or type(tokenizer).__name__
-        return Encoder(_library().Tokenizer.from_str(inner.to_str()), name, getattr(tokenizer, "eos_token_id", None))
+        copy = _parsed(inner.to_str()) if hasattr(inner, "to_str") else inner  # a compiled one cannot be changed
+        return Encoder(copy, name, getattr(tokenizer, "eos_token_id", None))
     if not callable(tokenizer):
         raise TypeError(f"tokenizer is a name, a {_FILE}, or a function from a sample to ids, not {tokenizer!r}")
     return None
@@ -92,7 +108,7 @@ def load(tokenizer: Any) -> Encoder | None:
 def _from_file(path: str) -> Any:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            return _library().Tokenizer.from_str(file.read())
+            return _parsed(file.read())
     except FileNotFoundError:
         raise NotFound(f"{path}: no such file") from None
     except ShardflowError:
