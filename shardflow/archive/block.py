@@ -30,6 +30,13 @@ class Spans(NamedTuple):
     highs: np.ndarray
 
 
+class Parts(NamedTuple):
+    """As `Spans`, where value i is the spans `edges[i]:edges[i + 1]` laid end to end."""
+
+    spans: Spans
+    edges: np.ndarray
+
+
 @dataclass
 class Block:
     """Samples of one shard. A list holds None where a sample lacks the field."""
@@ -37,7 +44,7 @@ class Block:
     shard: str
     keys: Sequence[str]
     starts: np.ndarray
-    columns: dict[str, Spans | list[bytes | None]]
+    columns: dict[str, Spans | Parts | list[bytes | None]]
     failures: dict[int, Failure]
     gaps: bool = False  # whether any sample lacks any field
 
@@ -46,6 +53,11 @@ class Block:
 
     def column(self, field: str) -> list[bytes | None]:
         column = self.columns[field]
+        if isinstance(column, Parts):
+            data, lows, highs = column.spans
+            parts = [data[low:high] for low, high in zip(lows.tolist(), highs.tolist())]
+            edges = itertools.pairwise(column.edges.tolist())
+            column = self.columns[field] = [b"".join(parts[first:stop]) for first, stop in edges]
         if isinstance(column, Spans):
             data, bounds = column.data, zip(column.lows.tolist(), column.highs.tolist())
             column = self.columns[field] = [data[low:high] if low >= 0 else None for low, high in bounds]

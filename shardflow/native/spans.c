@@ -140,6 +140,7 @@ PyObject *py_spread(PyObject *self, PyObject *args) {
     char *starts[MOST_TIERS];
     Py_ssize_t length, size, tiers, first, sizes[MOST_TIERS] = {0};
     Placing row;
+    int64_t previous = -1; /* a row with the slot of the one before it goes on with that value */
     if (!PyArg_ParseTuple(args, "y#y#Ynn", &data, &length, &rows, &size, &table, &tiers, &first)) return NULL;
     Py_ssize_t count = size / sizeof row, slots = PyByteArray_Size(table) / sizeof(Span);
     if (tiers < 1 || tiers > MOST_TIERS) return refuse("the number of tiers is out of range");
@@ -147,7 +148,9 @@ PyObject *py_spread(PyObject *self, PyObject *args) {
         memcpy(&row, rows + i * sizeof row, sizeof row);
         if (row.slot < 0 || row.slot >= slots || row.low < 0 || row.low > row.high || row.high > length)
             return refuse("a span is outside its buffer");
-        sizes[row.slot * tiers / slots] += ALIGNED(row.high - row.low);
+        Py_ssize_t *end = &sizes[row.slot * tiers / slots];
+        *end = (row.slot == previous ? *end : ALIGNED(*end)) + row.high - row.low;
+        previous = row.slot;
     }
     result = PyList_New(tiers);
     for (Py_ssize_t tier = 0; result && tier < tiers; tier++) {
@@ -158,13 +161,17 @@ PyObject *py_spread(PyObject *self, PyObject *args) {
     }
     if (!result) return NULL;
     char *spans = PyByteArray_AsString(table);
+    Py_ssize_t start = 0;
+    previous = -1;
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t i = 0; i < count; i++) {
         memcpy(&row, rows + i * sizeof row, sizeof row);
-        Py_ssize_t tier = row.slot * tiers / slots, at = sizes[tier], bytes = row.high - row.low;
-        memcpy(starts[tier] + at, data + row.low, bytes);
-        memcpy(spans + row.slot * sizeof(Span), &(Span){first + tier, at, at + bytes}, sizeof(Span));
-        sizes[tier] += ALIGNED(bytes);
+        Py_ssize_t tier = row.slot * tiers / slots, bytes = row.high - row.low;
+        if (row.slot != previous) start = sizes[tier] = ALIGNED(sizes[tier]);
+        memcpy(starts[tier] + sizes[tier], data + row.low, bytes);
+        sizes[tier] += bytes;
+        memcpy(spans + row.slot * sizeof(Span), &(Span){first + tier, start, sizes[tier]}, sizeof(Span));
+        previous = row.slot;
     }
     Py_END_ALLOW_THREADS
     return result;

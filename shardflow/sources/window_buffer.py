@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardflow import native
-from shardflow.archive.block import Block, Spans
+from shardflow.archive.block import Block, Parts, Spans
 from shardflow.archive.grouping import RESERVED
 from shardflow.archive.slices import SPAN_BYTES, Slices
 from shardflow.batches import columns
@@ -56,6 +56,11 @@ class _Field:
     def put(self, number: int, block: Block, name: str, picks: np.ndarray | slice, slots: np.ndarray) -> np.ndarray:
         """Gives the number of bytes kept for each slot."""
         column = block.columns[name]
+        if isinstance(column, Parts) and native.extension and isinstance(picks, slice):
+            data, lows, highs = column.spans
+            rows = np.stack([np.repeat(slots, np.diff(column.edges)), lows, highs], axis=1, dtype=np.int64)
+            self._spread_out(number, data, rows, len(slots))
+            return np.add.reduceat(highs - lows, column.edges[:-1])
         if not isinstance(column, Spans) or not native.extension:
             values = np.fromiter(block.column(name), object, len(block))[picks]
             self._ready[slots] = values
@@ -73,11 +78,14 @@ class _Field:
             kept = native.extension.cut([column.data], rows.tobytes())
             self._ready[slots] = np.fromiter(kept, object, len(kept))
         else:
-            first = number * self._tiers
-            kept = native.extension.spread(column.data, rows.tobytes(), self._spans, self._tiers, first)
-            self._buffers[first : first + self._tiers] = kept
-            self._spread.append(len(rows))
+            self._spread_out(number, column.data, rows, len(rows))
         return sizes
+
+    def _spread_out(self, number: int, data: bytes, rows: np.ndarray, values: int) -> None:
+        first = number * self._tiers
+        kept = native.extension.spread(data, rows.tobytes(), self._spans, self._tiers, first)
+        self._buffers[first : first + self._tiers] = kept
+        self._spread.append(values)
 
     @cached
     def _all_spread(self) -> bool:

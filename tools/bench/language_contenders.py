@@ -18,7 +18,7 @@ MEMORY_MAP = "np.memmap"
 TOKENS_LOADER = "LitData, TokensLoader"
 BARE = "bare tokenizer"
 _BLENDED_BATCH = 32
-_BLENDED_ROWS = 6400  # in a pass
+_BLENDED_ROWS = 640  # in a pass
 _TEXTS_IN_A_CALL = 1000
 
 
@@ -88,7 +88,7 @@ def blend(root):
 
 def our_blend(workload, root):
     """Its passes are longer, so that what it read ahead between them does not count for much."""
-    return _Blended(blend(root), "segment_ids", 40 * _BLENDED_ROWS)
+    return _Blended(blend(root), "segment_ids", 100 * _BLENDED_ROWS)
 
 
 def litdata_blend(lanes, runner, workload, root):

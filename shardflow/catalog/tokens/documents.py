@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardflow.archive.block import Block
+from shardflow.archive.block import Block, Spans
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.tokens import format
@@ -64,8 +64,8 @@ class Documents:
 def member(block: Block, name: str, place: int) -> Any:
     """Its bytes, uncopied. None if the sample lacks it."""
     column = block.columns.get(name)
-    if column is None or isinstance(column, list):
-        return column and column[place]
+    if not isinstance(column, Spans):
+        return column and block.column(name)[place]
     low = column.lows.item(place)
     return memoryview(column.data)[low : column.highs.item(place)] if low >= 0 else None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardflow.archive.block import Block, Spans
+from shardflow.archive.block import Block, Parts, Spans
 from shardflow.catalog.fetcher import Fetcher, Request
 from shardflow.catalog.recent import Recent, Room
 from shardflow.catalog.tokens import format
@@ -125,30 +125,38 @@ class _Rows:
         """Among the samples that are read, of the one that holds each token."""
         return np.searchsorted(self._samples, tokens // self._notes.sample_tokens)
 
-    def _column(self, stored: Block, field: str, dtype: np.dtype) -> Spans:
-        spans = self._spans
-        size = self._notes.sample_tokens
+    def _values(self, stored: Block, field: str, dtype: np.dtype) -> tuple[bytes, np.ndarray]:
+        """A buffer, and where each sample's values start in it. They are copied only if some have another type."""
         name = format.member_of(field)
         arrays = []
+        are_as_stored = True
         for place, number in enumerate(self._samples.tolist()):
             count = self._notes.tokens_in(number)
             try:
-                arrays.append(
-                    format.read_array(member(stored, name, place), count).astype(dtype, casting="same_kind", copy=False)
-                )
+                found = format.read_array(member(stored, name, place), count)
+                arrays.append(found.astype(dtype, casting="same_kind" if dtype.kind == "f" else "safe", copy=False))
+                are_as_stored &= arrays[-1] is found
             except (ValueError, TypeError) as error:
                 stored.failures.setdefault(place, stored.failure(place, name, str(error)))
                 arrays.append(np.zeros(count, dtype))
-        data = b"".join(array.data for array in arrays)
-        lows = (self._places(spans.starts) * size + spans.starts % size) * dtype.itemsize
-        highs = lows + (spans.stops - spans.starts) * dtype.itemsize
-        if len(lows) == self.count:
-            return Spans(data, lows, highs)
-        view = memoryview(data)
-        edges = _edges(highs - lows)[spans.edges]
-        return Spans(
-            b"".join([view[low:high] for low, high in zip(lows.tolist(), highs.tolist())]), edges[:-1], edges[1:]
-        )
+                are_as_stored = False
+        sizes = np.array([array.nbytes for array in arrays])
+        column = stored.columns.get(name)
+        if are_as_stored and isinstance(column, Spans):
+            return column.data, column.highs - sizes
+        return b"".join(array.data for array in arrays), _edges(sizes)[:-1]
+
+    def _column(self, stored: Block, field: str, dtype: np.dtype) -> Parts:
+        """Each span is cut where it goes on in the next sample."""
+        data, offsets = self._values(stored, field, dtype)
+        edges, starts, stops = self._spans
+        size = self._notes.sample_tokens
+        counts = (stops - 1) // size - starts // size + 1
+        bases = _ranges(starts // size, counts) * size
+        lows = np.maximum(np.repeat(starts, counts) - bases, 0) * dtype.itemsize
+        highs = np.minimum(np.repeat(stops, counts) - bases, size) * dtype.itemsize
+        offsets = offsets[self._places(bases)]
+        return Parts(Spans(data, offsets + lows, offsets + highs), _edges(counts)[edges])
 
     def _fitted_ends(self) -> Spans:
         spans = self._spans
