@@ -128,6 +128,7 @@ def test_spans_stay_inside_their_buffers(extension, span):
         (extension.cut, [b"abc"], spans),
         (extension.bodies, [b"abc"], spans, b"", 1),
         (extension.condense, [b"abc"], spans),
+        (extension.widen, [b"abc"], spans, 1, 0, 0, 0),
         (extension.spread, b"abc", spans, bytearray(24), 1, 0),
     ]:
         with pytest.raises((IndexError, ValueError)):

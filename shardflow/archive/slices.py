@@ -33,6 +33,12 @@ class Slices(Deferred):
         """All values joined without their `header`, if all start with it and have `length` bytes."""
         return native.extension.bodies(self._buffers, self._spans, header, length)
 
+    def widened(self, width: int, length: int, pad: int) -> np.ndarray:
+        """Each value is unsigned integers of `width` bytes, and becomes a padded row of int64."""
+        rows = np.empty((len(self), length), np.int64)
+        native.extension.widen(self._buffers, self._spans, width, length, pad, rows.ctypes.data)
+        return rows
+
     @staticmethod
     def joined(parts: Sequence["Slices"]) -> "Slices":
         """One after the other, with no value copied."""

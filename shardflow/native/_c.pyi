@@ -12,13 +12,17 @@ def cut(buffers: list[bytes], spans: bytes, text: bool = False, /) -> list[bytes
 def bodies(buffers: list[bytes], spans: bytes, header: bytes, length: int, /) -> bytearray | None:
     """What `cut` gives, joined without the `header` of each. None unless all have it, and are `length` long."""
 
+def widen(buffers: list[bytes], spans: bytes, width: int, length: int, pad: int, address: int, /) -> None:
+    """Write each span's unsigned values of `width` bytes as a padded row of `length` int64, from `address` on."""
+
 def condense(buffers: list[bytes], spans: bytes, /) -> tuple[list[bytes], bytes]:
     """The same values, in one buffer that holds nothing else."""
 
 def spread(data: bytes, rows: bytes, table: bytearray, tiers: int, first: int, /) -> list[bytes]:
     """Copy each (slot, low, high) of `rows` to the buffer of its slot's tier, and note its span at `table[slot]`.
 
-    The slots of `table` are cut into equal tiers, whose buffers are numbered from `first`.
+    The slots of `table` are cut into equal tiers, whose buffers are numbered from `first`. Consecutive rows of
+    one slot are joined.
     """
 
 def members(buffer: bytes, at: int, base: int, largest: int, /) -> tuple[list[tuple[str, int, int, bytes, None]], int]:

@@ -106,6 +106,46 @@ PyObject *py_bodies(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+#define WIDEN(type)                                                \
+    for (Py_ssize_t at = 0; at < values; at++) {                   \
+        type value;                                                \
+        memcpy(&value, from + at * sizeof value, sizeof value);    \
+        to[at] = value;                                            \
+    }
+
+static void widen_row(const char *restrict from, int64_t *restrict to, Py_ssize_t values, Py_ssize_t width) {
+    if (width == 1) WIDEN(uint8_t)
+    if (width == 2) WIDEN(uint16_t)
+    if (width == 4) WIDEN(uint32_t)
+}
+
+PyObject *py_widen(PyObject *self, PyObject *args) {
+    PyObject *buffers;
+    const char *spans;
+    Py_ssize_t size, width, length, total, fitting = 0;
+    long long pad;
+    unsigned long long address;
+    if (!PyArg_ParseTuple(args, "O!y#nnLK", &PyList_Type, &buffers, &spans, &size, &width, &length, &pad, &address))
+        return NULL;
+    if (width != 1 && width != 2 && width != 4) return refuse("a value has 1, 2 or 4 bytes");
+    Py_ssize_t count = size / sizeof(Span);
+    Move *moves = locate(buffers, spans, count, &total);
+    if (!moves) return NULL;
+    while (fitting < count && moves[fitting].length / width <= length) fitting++;
+    PyThreadState *thread = count * length * (Py_ssize_t)sizeof(int64_t) >= LONG_COPY ? PyEval_SaveThread() : NULL;
+    for (Py_ssize_t i = 0; fitting == count && i < count; i++) {
+        int64_t *row = (int64_t *)(uintptr_t)address + i * length;
+        Py_ssize_t values = moves[i].length / width;
+        look_ahead(moves, i, count);
+        widen_row(moves[i].from, row, values, width);
+        while (values < length) row[values++] = pad;
+    }
+    if (thread) PyEval_RestoreThread(thread);
+    free(moves);
+    if (fitting < count) return refuse("a span is longer than a row");
+    Py_RETURN_NONE;
+}
+
 PyObject *py_condense(PyObject *self, PyObject *args) {
     PyObject *buffers;
     const char *spans;

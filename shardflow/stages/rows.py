@@ -49,8 +49,8 @@ class Rows(Stage):
     def _values(self, column: Column, field: RowField) -> np.ndarray:
         dtype = np.dtype(field.dtype)
         wide = np.float32 if dtype.kind == "f" else np.int64
-        if isinstance(column, Slices) and (whole := column.bodies(b"", self.length * dtype.itemsize)):
-            return np.frombuffer(whole, dtype).reshape(-1, self.length).astype(wide)
+        if isinstance(column, Slices) and dtype.kind == "u":
+            return column.widened(dtype.itemsize, self.length, int(field.pad))
         rows = np.empty((len(column), self.length), wide)
         for row, data in zip(rows, columns.rows(column)):
             values = np.frombuffer(data, dtype)

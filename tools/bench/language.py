@@ -14,6 +14,7 @@ from tools.bench.language_data import WORKLOAD
 from tools.bench.report import marked, show_ratio
 
 _PARTS = ("size", "rows", "blend", "tokenizing")
+_ROW_TARGETS = {entrants.MEMORY_MAP: 1, entrants.MEMORY_MAP_AT_ONCE: 1, entrants.TOKENS_LOADER: 6}
 _MIB = 1 << 20
 _BUDGET = 1 << 30
 _WATCHED_BATCHES = 10_000
@@ -54,7 +55,7 @@ class _Parts:
     def rows(self):
         for case in entrants.ROW_CASES:
             results = self._contest(case)
-            for other, target in ((entrants.MEMORY_MAP, 1), (entrants.TOKENS_LOADER, 6)):
+            for other, target in _ROW_TARGETS.items():
                 yield (
                     f"input_ids alone, {case}, against {other}",
                     show_ratio(results, OURS, [other], target),

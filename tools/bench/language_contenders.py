@@ -14,7 +14,8 @@ from tools.bench.contenders import OURS, Done
 from tools.bench.language_data import ROW, TEXTS, WORKLOAD
 
 SOURCES = 200
-MEMORY_MAP = "np.memmap"
+MEMORY_MAP = "np.memmap, row by row"
+MEMORY_MAP_AT_ONCE = "np.memmap, a batch at once"
 TOKENS_LOADER = "LitData, TokensLoader"
 BARE = "bare tokenizer"
 _BLENDED_BATCH = 32
@@ -40,14 +41,23 @@ def our_rows(size, workload, root):
     return _EveryRow(root, lambda: (batch["input_ids"] for batch in loader))
 
 
-def memory_map(size, workload, root):
+def _row_by_row(rows, numbers):
+    """As a dataset's __getitem__ and the default collate do."""
+    return torch.stack([torch.from_numpy(rows[number].astype(np.int64)) for number in numbers.tolist()])
+
+
+def _at_once(rows, numbers):
+    return torch.from_numpy(rows[numbers].astype(np.int64))
+
+
+def memory_map(take, size, workload, root):
     rows = language_data.flat_rows(root)
     random = np.random.default_rng(0)
 
     def batches():
         order = random.permutation(len(rows))
         for first in range(0, len(rows), size):
-            yield torch.from_numpy(rows[order[first : first + size]].astype(np.int64))
+            yield take(rows, order[first : first + size])
 
     return _EveryRow(root, batches)
 
@@ -133,7 +143,12 @@ def bare_tokenizer(workload, root):
 
 
 def _in_batches_of(size):
-    makers = {OURS: our_rows, MEMORY_MAP: memory_map, TOKENS_LOADER: tokens_loader}
+    makers = {
+        OURS: our_rows,
+        MEMORY_MAP: functools.partial(memory_map, _row_by_row),
+        MEMORY_MAP_AT_ONCE: functools.partial(memory_map, _at_once),
+        TOKENS_LOADER: tokens_loader,
+    }
     return {name: functools.partial(make, size) for name, make in makers.items()}
 
 

@@ -128,22 +128,19 @@ class _Rows:
     def _values(self, stored: Block, field: str, dtype: np.dtype) -> tuple[bytes, np.ndarray]:
         """A buffer, and where each sample's values start in it. They are copied only if some have another type."""
         name = format.member_of(field)
+        column = stored.columns.get(name)
+        counts = list(map(self._notes.tokens_in, self._samples.tolist()))
+        if isinstance(column, Spans) and format.are_arrays(column, dtype, counts):
+            return column.data, column.highs - np.array(counts) * dtype.itemsize
         arrays = []
-        are_as_stored = True
-        for place, number in enumerate(self._samples.tolist()):
-            count = self._notes.tokens_in(number)
+        for place, count in enumerate(counts):
             try:
                 found = format.read_array(member(stored, name, place), count)
                 arrays.append(found.astype(dtype, casting="same_kind" if dtype.kind == "f" else "safe", copy=False))
-                are_as_stored &= arrays[-1] is found
             except (ValueError, TypeError) as error:
                 stored.failures.setdefault(place, stored.failure(place, name, str(error)))
                 arrays.append(np.zeros(count, dtype))
-                are_as_stored = False
         sizes = np.array([array.nbytes for array in arrays])
-        column = stored.columns.get(name)
-        if are_as_stored and isinstance(column, Spans):
-            return column.data, column.highs - sizes
         return b"".join(array.data for array in arrays), _edges(sizes)[:-1]
 
     def _column(self, stored: Block, field: str, dtype: np.dtype) -> Parts:

@@ -1,5 +1,6 @@
 """What a token set's shards and manifest hold. docs/formats.md describes it."""
 
+import functools
 import io
 import re
 from collections.abc import Iterable, Mapping
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardflow.archive.block import Spans
 from shardflow.catalog.table import Table
 from shardflow.errors import ShardError, ShardflowError
 from shardflow.fields.compressed import decompress
@@ -138,6 +140,22 @@ def array_bytes(values: np.ndarray) -> bytes:
     file = io.BytesIO()
     np.save(file, values)
     return file.getvalue()
+
+
+@functools.lru_cache(256)
+def _usual_header(dtype: np.dtype, count: int) -> bytes:
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": (count,)})
+    return file.getvalue()
+
+
+def are_arrays(members: Spans, dtype: np.dtype, counts: list[int]) -> bool:
+    """A quick check that each has this type and its count of values. Where it fails, `read_array` decides."""
+    headers = {count: _usual_header(dtype, count) for count in set(counts)}
+    return all(
+        high - low == len(headers[count]) + count * dtype.itemsize and members.data.startswith(headers[count], low)
+        for low, high, count in zip(members.lows.tolist(), members.highs.tolist(), counts)
+    )
 
 
 def read_array(data: bytes | memoryview | None, count: int | None = None) -> np.ndarray:
