@@ -8,7 +8,7 @@ SOURCES := pyproject.toml setup.py $(wildcard shardflow/native/*.[ch])
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
-test: lint minio .cache/webdataset-0.2.86
+test: lint minio .cache/webdataset-0.2.86 .cache/tokenizers-1.0.1
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-gpu: .venv/.dev
@@ -41,6 +41,10 @@ dist: .venv/.dev
 # The version that open_clip pins, beside the current one.
 .cache/webdataset-0.2.86: | .venv/.dev
 	$(BIN)/pip install -q --no-deps --target $@ webdataset==0.2.86
+
+# The newest version, beside the one that transformers pins.
+.cache/tokenizers-1.0.1: | .venv/.dev
+	$(BIN)/pip install -q --no-deps --target $@ tokenizers==1.0.1
 
 # A real S3 server and docker-compose, for the tests. Without a conda client, those tests skip.
 minio:

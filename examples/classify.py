@@ -6,15 +6,13 @@ torchrun --nproc-per-node 8 examples/classify.py s3://bucket/train s3://bucket/v
 """
 
 import argparse
-import io
 import signal
 import sys
 import threading
 
-import fsspec
 import torch
 import torch.distributed as dist
-from common import ranks, say
+from common import Checkpoint, ranks, say
 from torch import nn
 
 import shardflow as sf
@@ -25,28 +23,6 @@ def small_cnn(classes):
     for before, after in ((3, 16), (16, 32), (32, 64), (64, 64)):
         layers += nn.Conv2d(before, after, 3, 2, 1), nn.BatchNorm2d(after), nn.ReLU()
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
-
-
-class Checkpoint:
-    def __init__(self, url, **parts):
-        self._fs, self._path = fsspec.url_to_fs(url)
-        self._parts = parts
-
-    def save(self):
-        """Any one rank's loader state serves all ranks. The file is replaced in one step, so a kill cannot tear it."""
-        if dist.get_rank() == 0:
-            torch.save({name: part.state_dict() for name, part in self._parts.items()}, buffer := io.BytesIO())
-            self._fs.pipe_file(self._path + ".new", buffer.getvalue())
-            self._fs.mv(self._path + ".new", self._path)
-
-    def load(self):
-        try:
-            saved = torch.load(io.BytesIO(self._fs.cat_file(self._path)), "cpu", weights_only=True)
-        except FileNotFoundError:
-            return False
-        for name, part in self._parts.items():
-            part.load_state_dict(saved[name])
-        return True
 
 
 @torch.no_grad()

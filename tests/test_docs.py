@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 import shardflow as sf
+from shardflow.archive.zstandard import zstd
 from tests.support.data import jpeg, numbered, numbered_tars
 from tests.support.docs import blocks
 from tests.support.minio import ROOT
 from tests.support.ranks import python, run
-from tests.support.trees import files
+from tests.support.tokens import text, tokenizer_folder
+from tests.support.trees import files, lines, parquet, tree
 from tests.support.views import key, write_table
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
@@ -39,6 +41,13 @@ def workplace(tmp_path_factory, minio):
     write_table(root / "shards/pairs/0.parquet", ({"key": key(i), "aesthetic": i / 2} for i in range(30)))
     write_table(root / "recaptions.csv", ({"key": key(i), "caption": f"picture {i}"} for i in range(30)))
     files(root, "street/images/1.jpg", "street/labels/1.txt", "places/a/abbey/1.jpg")
+    tokenizer_folder(root / "model")
+    corpus = {
+        "web/0.parquet": parquet(text=list(map(text, range(200)))),
+        "code.jsonl.zst": zstd.compress(lines(*({"content": f"print({i})"} for i in range(200)))),
+        "chats.jsonl": lines(*({"prompt": text(i, 3), "answer": text(i)} for i in range(40))),
+    }
+    tree(root / "corpus", corpus)
     (root / "duplicates.txt").write_text("000020\n")
     (root / "iris.csv").write_text("5.1,3.5,1.4,0.2,setosa\n7.0,3.2,4.7,1.4,versicolor\n")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

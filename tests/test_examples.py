@@ -16,14 +16,20 @@ import numpy as np
 import psutil
 import pyarrow
 import pyarrow.parquet
+import pytest
 import torch
 import yaml
 
 import shardflow as sf
+from shardflow.archive.zstandard import zstd
 from tests.conftest import require
 from tests.support.data import jpeg, numbered, write_tar
 from tests.support.minio import ROOT, free_port
 from tests.support.ranks import cli, python, run, torchrun, torchrun_command
+from tests.support.tokens import EOS, text, tokenizer_folder, trained
+from tests.support.trees import lines, parquet, tree
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def losses(result):
@@ -56,17 +62,79 @@ def test_classify_saves_on_sigterm_and_goes_on_at_another_size(tmp_path):
     assert re.match(f"resumed in epoch ({epoch}|{epoch + 1}) on 1 ranks", output) and output.endswith("of 81\n")
 
 
-def test_language_model(tmp_path, minio):
-    web, code = (
-        numbered(tmp_path / name, 50, txt=lambda i, name=name: f"some {name} text {i}. " * 9)
-        for name in ("web", "code")
-    )
-    sources, environment = (
-        [f"web=3={web}", f"code=1={minio.upload(code)}"],
-        os.environ | {"AWS_ENDPOINT_URL": minio.endpoint},
-    )
-    result = python("examples/language_model.py", *sources, "--steps", 8, env=environment)
-    assert losses(result)[-1] < losses(result)[0] and "mix/code/share 0.2" in result.stdout
+# Runs language_model.py, notes each step's rows, and is killed before the step that it is told.
+WATCHED_LANGUAGE_MODEL = """
+import json, os, signal, sys
+sys.path.insert(0, "examples")
+import language_model
+
+packed_loss = language_model.packed_loss
+steps_left = int(os.environ["STEPS"])
+
+def watched(model, batch):
+    global steps_left
+    if not steps_left:
+        language_model.dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+    steps_left -= 1
+    with open(f"{sys.argv[3]}/rows-{os.environ['RANK']}-of-{os.environ['WORLD_SIZE']}", "a") as file:
+        print(json.dumps(batch["input_ids"].tolist()), file=file)
+    return packed_loss(model, batch)
+
+language_model.packed_loss = watched
+language_model.main()
+"""
+
+
+def test_language_model(tmp_path):
+    web = {f"web/{part}.parquet": parquet(text=[text(i) for i in range(part, 1500, 2)]) for part in range(2)}
+    code = zstd.compress(lines(*({"text": f"print({i} * {i % 7})"} for i in range(3000))))
+    tree(tmp_path, web | {"code.jsonl.zst": code, "watched.py": WATCHED_LANGUAGE_MODEL})
+    sizes = ["--tokens", 40 * 480 * 8, "--length", 8, "--global-batch", 480, "--save-every", 10]
+    flags = ["--tokenizer", tokenizer_folder(tmp_path / "model"), *sizes]
+
+    def job(name, world_size, steps):
+        arguments = [tmp_path / each for each in ("watched.py", "web", "code.jsonl.zst", name)]
+        environment = os.environ | OFFLINE | {"STEPS": str(steps)}
+        result = run(torchrun_command(world_size, *arguments, *flags), ok=steps < 0, env=environment)
+        ranks = [
+            (tmp_path / f"{name}/rows-{rank}-of-{world_size}").read_text().splitlines() for rank in range(world_size)
+        ]
+        return result, [sorted(row for line in step for row in json.loads(line)) for step in zip(*ranks)]
+
+    unbroken, batches = job("unbroken", 1, -1)
+    killed, before = job("resumed", 2, 13)
+    resumed, after = job("resumed", 3, -1)
+    assert unbroken.stdout.startswith("40 steps") and "resumed after step 10 on 3 ranks" in resumed.stdout
+    assert before == batches[:13] and after == batches[10:] and len(batches) == 40
+    assert losses(killed) + losses(resumed) == pytest.approx(losses(unbroken), abs=2e-3)
+    assert losses(unbroken)[-1] < losses(unbroken)[0]
+    shares = [float(share) for share in re.findall(r"([\d.]+)%", resumed.stdout)]
+    assert shares == pytest.approx([80, 20, 50, 50], abs=0.1)
+
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def test_chat(tmp_path):
+    import transformers
+
+    model = tokenizer_folder(tmp_path / "model")
+    (model / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes)).save_pretrained(model)
+    turns = [[("user", text(i, 200 if i == 5 else 2)), ("assistant", f"row {i}")] * (1 + i % 2) for i in range(40)]
+    chats = [{"messages": [{"role": role, "content": content} for role, content in chat]} for chat in turns]
+    source = tree(tmp_path, {"chats.jsonl": lines(*chats)}) / "chats.jsonl"
+    flags = ["--model", model, "--length", 128, "--lr", 0.01]
+    result = python("examples/chat.py", source, tmp_path / "tokens", *flags, env=os.environ | OFFLINE)
+    assert "1 chats are too long" in result.stdout and losses(result)[-1] < losses(result)[0]
+    (batch,) = sf.tokens(tmp_path / "tokens", 10_000, overflow="fit").batch(1, collate=sf.packed_collate())
+    learnt = trained().decode(batch["labels"][batch["labels"] >= 0].tolist(), skip_special_tokens=False)
+    assert sorted(learnt.split(EOS)[:-1]) == sorted(content for chat in turns for _, content in chat[1::2])
 
 
 def test_image_text(tmp_path):

@@ -9,7 +9,8 @@ import sys
 import time
 from typing import Any
 
-from shardflow.constructors import shards
+from shardflow.catalog.tokens.format import is_token_set
+from shardflow.constructors import shards, tokens
 from shardflow.errors import ShardflowError, printable
 from shardflow.execute.tasks import TRIVIAL_SECONDS
 from shardflow.fields import base
@@ -19,8 +20,11 @@ from shardflow.limits import format_size
 from shardflow.loader import Loader
 from shardflow.pipeline import Pipeline
 from shardflow.pools.cores import cores_per_rank
+from shardflow.sources.indexed import IndexedSource
 from shardflow.stages.collate import Unalike
 from shardflow.stages.decode import Decode
+
+_ROW = 2048
 
 
 def names_python(source: str) -> bool:
@@ -51,6 +55,14 @@ def import_loader(source: str, options: dict[str, Any]) -> Loader:
 
 def _samples(source: str, reading: dict[str, Any]) -> Pipeline:
     pipe = shards(source, rank=0, world_size=1, **reading)
+    found = pipe._recipe.source
+    if (
+        isinstance(found, IndexedSource)
+        and is_token_set(found.shards.table)
+        and not (reading["view"] or reading["join"])
+    ):
+        access = {name: reading[name] for name in ("index", "storage_options", "limits")}
+        return tokens(source, _ROW, rank=0, world_size=1, **access).shuffle()
     fields = {name for sample in pipe.take(32) for name in sample}
     images = ";".join(sorted(name for name in fields if base.extension(name) in base.IMAGE))
     decoders: dict[str, Any] = {name: None for name in fields if base.extension(name) in base.PICKLE}

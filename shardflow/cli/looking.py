@@ -178,7 +178,7 @@ def bench(
 ) -> None:
     """Run a pipeline flat out, and say what limits it and what to change.
 
-    Shards are shuffled and decoded, with images cropped to 224 pixels.
+    Shards are shuffled and decoded, with images cropped to 224 pixels. A token set is read as rows of 2,048.
 
     \b
     Examples:

@@ -14,7 +14,7 @@ from shardflow.deferred import Deferred
 from shardflow.errors import ShardflowError
 from shardflow.graph.segment import Context, Removed, Stage, name_of
 from shardflow.stages.functions import Children
-from shardflow.stages.packed_collate import packed_collate
+from shardflow.stages.packed_collate import packed_batch, packed_collate
 
 
 class _Transposed(list[Any]):
@@ -225,7 +225,7 @@ class Collate(Stage):
 
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
         if isinstance(self.function, packed_collate):
-            return [self.function.of_column(items, context.keys)], {}
+            return [packed_batch(items, context.keys, self.function.flatten)], {}
         if self.function and not self.built_in:
             return self.call_each(self.function, replace(context, seeds=context.seeds[:1]), [columns.rows(items)])
         assert self.function is None or isinstance(self.function, pad_collate)

@@ -32,32 +32,31 @@ class packed_collate:
             raise TypeError("packed_collate makes a collate, so call it: collate=sf.packed_collate()")
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
-        return self.of_column(list(samples), [f"number {i}" for i in range(len(samples))])
+        return packed_batch(list(samples), [f"number {i}" for i in range(len(samples))], self.flatten)
 
-    def of_column(self, items: Column, keys: Sequence[str]) -> dict[str, Any]:
-        try:
-            rows, rest = _rows(items)
-        except ValueError as error:
-            raise ShardflowError(f'the batch that starts with sample "{keys[0]}": {error}') from None
-        segments = rows.pop("segment_ids")
-        are_starts = np.ones(segments.shape, bool)
-        are_starts[:, 1:] = segments[:, 1:] != segments[:, :-1]
-        ignored = are_starts | (segments == 0)
-        if "loss_mask" in rows:
-            ignored |= rows.pop("loss_mask") == 0
-        rows["labels"] = np.where(ignored, IGNORED, rows.get("labels", rows["input_ids"]))
-        edges = np.append(np.flatnonzero(are_starts), segments.size)
-        lengths = np.diff(edges)
-        # Padding counts up as a document does, so that masks made from positions and from edges agree.
-        rows["position_ids"] = (np.arange(segments.size) - np.repeat(edges[:-1], lengths)).reshape(segments.shape)
-        batch: dict[str, Any] = {
-            name: torch.from_numpy(array.reshape(1, -1) if self.flatten else array) for name, array in rows.items()
-        }
-        batch |= dict.fromkeys(
-            ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(edges.astype(np.int32))
-        )
-        batch |= dict.fromkeys(("max_seqlen", "max_length_q", "max_length_k"), int(lengths.max(initial=0)))
-        return batch | rest
+
+def packed_batch(items: Column, keys: Sequence[str], flatten: bool) -> dict[str, Any]:
+    try:
+        rows, rest = _rows(items)
+    except ValueError as error:
+        raise ShardflowError(f'the batch that starts with sample "{keys[0]}": {error}') from None
+    segments = rows.pop("segment_ids")
+    are_starts = np.ones(segments.shape, bool)
+    are_starts[:, 1:] = segments[:, 1:] != segments[:, :-1]
+    ignored = are_starts | (segments == 0)
+    if "loss_mask" in rows:
+        ignored |= rows.pop("loss_mask") == 0
+    rows["labels"] = np.where(ignored, IGNORED, rows.get("labels", rows["input_ids"]))
+    edges = np.append(np.flatnonzero(are_starts), segments.size)
+    lengths = np.diff(edges)
+    # Padding counts up as a document does, so that masks made from positions and from edges agree.
+    rows["position_ids"] = (np.arange(segments.size) - np.repeat(edges[:-1], lengths)).reshape(segments.shape)
+    batch: dict[str, Any] = {
+        name: torch.from_numpy(array.reshape(1, -1) if flatten else array) for name, array in rows.items()
+    }
+    batch |= dict.fromkeys(("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(edges.astype(np.int32)))
+    batch |= dict.fromkeys(("max_seqlen", "max_length_q", "max_length_k"), int(lengths.max(initial=0)))
+    return batch | rest
 
 
 def _rows(items: Column) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

@@ -14,8 +14,10 @@ from tokenizers import Tokenizer, processors
 
 import shardflow as sf
 from shardflow.archive.zstandard import zstd
+from tests.conftest import require
 from tests.support.data import contents, damage, numbered
-from tests.support.ranks import cli
+from tests.support.minio import ROOT
+from tests.support.ranks import cli, python
 from tests.support.tokens import EOS, counting, pieces, text, token_set, tokenizer_folder, trained
 from tests.support.trees import lines, parquet, tree
 
@@ -101,6 +103,29 @@ def test_a_name_is_looked_up_as_the_hub_does(tmp_path, tokenizer):
     assert documents(tmp_path / "out") == encoded(TEXTS, [5])
     failed = cli("tokenize", source, tmp_path / "out", "--tokenizer", "own/none", ok=False, **offline)
     assert "own/none: this is no local file" in failed.stderr and "Traceback" not in failed.stderr
+
+
+LOADED_IN_VERSION_1 = """
+import sys, tokenizers, shardflow as sf
+assert tokenizers.__version__.startswith("1.")
+source, folder, path = sys.argv[1:]
+own = tokenizers.Tokenizer.from_file(path)
+own.truncation = tokenizers.Truncation(max_length=3)
+for name, given, workers in (("file", path, 1), ("loaded", own, 0), ("compiled", own.compile(), 0)):
+    sf.tokenize(source, f"{folder}/{name}", given, eos=0, workers=workers)
+"""
+
+
+def test_version_1_of_the_library_gives_the_same_set(tmp_path, tokenizer):
+    library = ROOT / ".cache/tokenizers-1.0.1"
+    require(library.exists(), "`make test` fetches version 1 of tokenizers")
+    source = tree(tmp_path, {"a.jsonl": lines(*ROWS)}) / "a.jsonl"
+    newest = {"env": os.environ | {"PYTHONPATH": f"{library}{os.pathsep}{ROOT}"}}
+    python("-c", LOADED_IN_VERSION_1, source, tmp_path, tokenizer / "tokenizer.json", **newest)
+    sf.tokenize(source, tmp_path / "older", tokenizer)
+    for name in ("file", "loaded", "compiled"):
+        assert documents([tmp_path / name, tmp_path / "older"]) == encoded(TEXTS) * 2
+    assert TEXTS[0] in cli("show", tmp_path / "older", "--tokenizer", tokenizer, **newest).stdout
 
 
 def test_a_function_gives_fields_several_documents_or_none(tmp_path):
@@ -229,6 +254,7 @@ def test_info_show_and_verify(tmp_path, tokenizer):
     assert shown.index(f"{TEXTS[5]}{EOS}") < shown.index("d1  (document 1")
     assert cli("show", tmp_path, "d4", "--field", "input_ids").stdout.split() == list(map(str, ids[4]))
     assert f"all sound, with {sum(lengths)} tokens" in cli("verify", tmp_path, "--decode").stdout
+    assert "rows(2048)" in cli("bench", tmp_path, "--seconds", 0.1).stdout
     manifest = tmp_path / "shardflow.json"
     manifest.write_text(manifest.read_text().replace('"documents": 2', '"documents": 3'))
     damage(tmp_path, np.array(ids[0], "<u2").tobytes())

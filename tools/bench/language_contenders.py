@@ -102,10 +102,11 @@ def our_blend(workload, root):
 
 
 def litdata_blend(lanes, runner, workload, root):
+    """By default it would decode 256 documents for each that it takes, at half of the speed."""
     import litdata as ld
     from litdata.pipeline import Pipeline
 
-    sources = {name: ld.StreamingDataset(str(root / "litdata documents")) for name in _WEIGHTS}
+    sources = {name: ld.StreamingDataset(str(root / "litdata documents"), batch_decode=0) for name in _WEIGHTS}
     pipe = Pipeline.mix(sources, weights=_WEIGHTS, num_lanes=lanes, exhaustion_policy="repeat")
     pipe = pipe.pack(ROW).batch(_BLENDED_BATCH, drop_last=True)
     workers = 1 if runner == "inline" else peers.CORES

@@ -11,7 +11,7 @@ import shardflow as sf
 WORKLOAD = "documents"
 TOKENIZER = "openai-community/gpt2"
 ROW = 2048
-TEXTS = 50_000
+TEXTS = 200_000
 _MEAN_LENGTH = 200
 _VOCABULARY = 50_256
 _SHARDS = 16

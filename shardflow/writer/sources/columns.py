@@ -146,6 +146,12 @@ class RowToSample:
         used.update(name for pieces in self.files.values() for name in pieces[1::2])
         return used.union(self.embedded.values(), self.described, [] if self.key is None else [self.key])
 
+    def only_column(self, field: str) -> str | None:
+        """The column of `field`, if a sample has nothing else."""
+        columns = self.fields.get(field) or []
+        has_more = self.key is not None or self.files or self.embedded or self.described or len(self.fields) > 1
+        return columns[0] if len(columns) == 1 and not has_more else None
+
     def paths(self, row: Row) -> Iterator[str]:
         """The files that the row's sample is read from."""
         with contextlib.suppress(SampleError, ValueError):  # the row's own fault, which is told when it is written

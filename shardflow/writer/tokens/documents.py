@@ -1,6 +1,5 @@
 """The part of `tokenize` that workers do: from a source's items to documents of tokens."""
 
-import array
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,11 +16,13 @@ from shardflow.limits import Limits
 from shardflow.pools.threads import Report
 from shardflow.writer.preparing import skipped_or_raised
 from shardflow.writer.sources.base import Item, Skip
+from shardflow.writer.sources.columns import Row
 from shardflow.writer.tokens.tokenizers import Encoder
 
 ID_BYTES = 4
 DEFAULT_TEXT = "text"
 
+_BOM = "\ufeff"
 _NOT_FIELDS = ("position_ids", "segment_ids", "starts")
 
 
@@ -55,6 +56,7 @@ class Tokenize:
     eos: int | None  # to append
     skip_errors: bool
     limits: Limits
+    column: str | None = None  # of a table, where its text is all that a row gives
     has_own_process: bool = False
 
     def __call__(self, items: list[Item], report: Report) -> list[list[Any]]:
@@ -64,21 +66,20 @@ class Tokenize:
         if self.has_own_process:  # there is one for each core
             self.encoder.keep_to_one_thread()
         encodings = iter(self.encoder.encode([each.text for own in outputs for each in own if type(each) is _Text]))
+        end = b"" if self.eos is None else np.uint32(self.eos).tobytes()
         return [
-            [self._encoded(each.key, next(encodings).ids) if type(each) is _Text else each for each in own]
+            [_encoded(each.key, next(encodings) + end) if type(each) is _Text else each for each in own]
             for own in outputs
         ]
-
-    def _encoded(self, key: str, ids: list[int]) -> Document | Skip:
-        if self.eos is not None:
-            ids.append(self.eos)
-        return Document(key, array.array("I", ids).tobytes(), {}) if ids else Skip(key, "it has no tokens")
 
     def _outputs(self, number: int, payload: Any) -> list[Any]:
         if type(payload) is Skip:
             return [payload]
         key = f"{number:09d}"
         try:
+            cell = payload.cells.get(self.column) if self.column and type(payload) is Row else None
+            if type(cell) is str and not cell.startswith(_BOM):  # saves making a sample of it, and decoding that
+                return [_checked_text(key, cell)]
             sample = self.load(payload) if self.load else payload
             if isinstance(sample, Mapping) and sample.get("__key__") is not None:
                 key = str(sample["__key__"])
@@ -150,6 +151,10 @@ class Tokenize:
             for name, values in sorted(arrays.items())
         }
         return Document(key, ids.astype(np.uint32).tobytes(), others) if len(ids) else Skip(key, "it has no tokens")
+
+
+def _encoded(key: str, ids: bytes) -> Document | Skip:
+    return Document(key, ids, {}) if ids else Skip(key, "it has no tokens")
 
 
 def _checked_text(key: str, text: Any) -> _Text | Skip:

@@ -99,6 +99,8 @@ def tokenize(
     appended = None if encoder and encoder.ends_with(eos_id) else eos_id
     field = "txt" if isinstance(reader, Table) and not options.keys() & {"fields", "files"} else text
     prepare = Tokenize(reader.load, encoder, None if encoder else tokenizer, field, appended, skip_errors, limits)
+    if encoder and isinstance(reader, Table):
+        prepare.column = reader.load.only_column("txt") if field in ("txt", DEFAULT_TEXT) else None
 
     job = Fingerprint()
     job.add(

@@ -1,11 +1,13 @@
 """From what the caller gives as a tokenizer to something that encodes."""
 
+import array
 import json
 import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from shardflow.catalog.tokens.format import TokenizerName
@@ -56,13 +58,16 @@ class Encoder:
 
     def ends_with(self, eos: int | None) -> bool:
         """Whether the tokenizer appends that token by itself, as T5's does."""
-        plain, whole = (self.encode(["a"], special)[0].ids for special in (False, True))
+        plain, whole = (np.frombuffer(self.encode(["a"], special)[0], np.uint32).tolist() for special in (False, True))
         return whole[-1:] == [eos] and whole[-len(plain) :] != plain
 
-    def encode(self, texts: list[str], special: bool = True) -> list[Any]:
+    def encode(self, texts: list[str], special: bool = True) -> list[bytes]:
+        """Each text's ids, as uint32."""
         if self._is_compiled:
-            return self.tokenizer.encode_batch(texts, add_special_tokens=special, padding=None, truncation=None)
-        return self.tokenizer.encode_batch_fast(texts, add_special_tokens=special)
+            found = self.tokenizer.encode_batch(texts, add_special_tokens=special, padding=None, truncation=None)
+            return [np.from_dlpack(each.ids_dlpack).astype(np.uint32).tobytes() for each in found]
+        found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=special)
+        return [array.array("I", each.ids).tobytes() for each in found]
 
     def keep_to_one_thread(self) -> None:
         """For the whole process."""
