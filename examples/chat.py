@@ -44,7 +44,7 @@ def run(options, device):
     rows = sf.tokens(options.out, options.length, overflow="fit", too_long="drop").shuffle()
     with sf.Loader(rows.batch(options.batch_size, collate=sf.packed_collate()), device=device) as loader:
         say(f"{len(loader):,} steps an epoch; {loader.stats()['too_long_documents']:,} chats are too long")
-        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32", use_cache=False)
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
         train(model.train(), device, loader, packed_loss, options.epochs, options.lr)
 
 

@@ -38,7 +38,7 @@ def make_blend(options, late_step):
 def small_model(tokenizer):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     vocabulary = len(transformers.AutoTokenizer.from_pretrained(tokenizer))
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, use_cache=False, **sizes))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, **sizes))
 
 
 class Tally(torch.nn.Module):

@@ -21,6 +21,7 @@ from shardflow.stages.functions import Expand
 from shardflow.stages.pack import Pack
 from shardflow.stages.repeat import Repeat
 from shardflow.stages.shuffle import Buffer
+from shardflow.stages.synced_bucket import SyncedBucket
 from shardflow.stages.take import Take
 
 _DEFAULT_BUFFER = 1000
@@ -48,6 +49,8 @@ def compile_recipe(
     recipe: Recipe, endless: bool = False, lanes: Lanes | None = None, may_count: bool = True
 ) -> Program:
     """With `endless`, a finite recipe is repeated for ever. `may_count` allows an exact mix its fixed count."""
+    if endless and any(isinstance(operation, SyncedBucket) for operation in _unpack(recipe.operations)):
+        recipe = replace(recipe, operations=(*recipe.operations, Repeat(None)))
     for counts in (True, False) if may_count and recipe.source.exact else (False,):
         program = _compile(recipe, None, lanes, counts)
         if endless and not program.endless[-1]:
@@ -82,6 +85,7 @@ def _compile(recipe: Recipe, mix: _InMix | None, lanes: Lanes | None, counts: bo
     if mix and mix.shuffled and not any(isinstance(operation, (Shuffle, Take)) for operation in unpacked):
         unpacked.insert(0, Shuffle(None))
     operations, shuffling = _place_shuffles(unpacked, source)
+    operations = operations if mix else _repeat_before_synced(operations)
     riffle = bool(lanes or source.exact or (mix and mix.riffle))
     shuffling = replace(shuffling, riffle=riffle, same_shards=bool(lanes and lanes.same_shards))
     operations, collated = _tell_what_follows(operations, bool(mix and mix.collated))
@@ -105,6 +109,16 @@ def _compile(recipe: Recipe, mix: _InMix | None, lanes: Lanes | None, counts: bo
     elif mix:
         _repeat_in_mix(program, mix.max_epochs)
     return program
+
+
+def _repeat_before_synced(operations: list[Stage | Step]) -> list[Stage | Step]:
+    """Ranks end a round at different steps, so a synced bucket that began anew with each would not stay in step."""
+    result: list[Stage | Step] = []
+    for operation in operations:
+        steps = [place for place, earlier in enumerate(result) if isinstance(earlier, Step)]
+        moves = isinstance(operation, Repeat) and steps and isinstance(result[steps[-1]], SyncedBucket)
+        result.insert(steps[-1] if moves else len(result), operation)
+    return result
 
 
 def _has_fixed_epochs(child: Program) -> bool:

@@ -31,6 +31,7 @@ from shardflow.stages.fields import KeyRange, Rename, ToTuple
 from shardflow.stages.functions import Expand, Filter, Map, MapDict
 from shardflow.stages.pack import Pack, check_overflow
 from shardflow.stages.pack_samples import PackSamples
+from shardflow.stages.packed_collate import packed_collate
 from shardflow.stages.repeat import Repeat
 from shardflow.stages.synced_bucket import SyncedBucket
 from shardflow.stages.take import Take
@@ -85,6 +86,13 @@ def _function(value: Any, stage: str) -> Callable[..., Any]:
 
 def _policy(errors: str | None) -> str | None:
     return errors if errors is None else one_of(errors, "errors", POLICIES)
+
+
+def _lacks_segments(recipe: Recipe) -> bool:
+    """Whether some rows of a token set surely come without. A function of the user's may add them."""
+    if any(isinstance(operation, Pack) or getattr(operation, "user", False) for operation in recipe.operations):
+        return False
+    return not recipe.source.has_segments or any(map(_lacks_segments, recipe.source.recipes.values()))
 
 
 class Pipeline(torch.utils.data.IterableDataset[Any]):
@@ -251,6 +259,8 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     def batch(self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None) -> "Pipeline":
         """Collate n items at a time, as torch does, except that tuples stay tuples and decoded JSON stays a list."""
         step = Batch(check_int(n, "the batch size"), one_of(drop_last, "drop_last", (False, True)))
+        if isinstance(collate, packed_collate) and _lacks_segments(self._recipe):
+            raise ValueError('packed_collate needs "segment_ids", to tell documents from padding; add them to fields=')
         arguments = [str(n)]
         if drop_last:
             arguments.append("drop_last=True")

@@ -1,9 +1,11 @@
 """A set of shards with the options for reading it."""
 
 import copy
+import fnmatch
+import functools
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +62,15 @@ def field_names(spec: str | Iterable[str]) -> list[str]:
     return [name for item in ([spec] if isinstance(spec, str) else spec) for name in item.split(";")]
 
 
+def _matches(names: list[str], field: str) -> bool:
+    return any(field == name or ("*" in name and fnmatch.fnmatchcase(field, name)) for name in names)
+
+
+def keeper(names: list[str]) -> Callable[[str], bool]:
+    """Whether a field is among them. Some may be patterns, such as "*.jpg"."""
+    return functools.partial(_matches, names) if any("*" in name for name in names) else frozenset(names).__contains__
+
+
 class ShardSet:
     """Opening it finds the shards, its view and its side sets, so a mistake in any shows at once."""
 
@@ -86,7 +97,7 @@ class ShardSet:
         size = parse_size(_CACHE_SIZE if cache_size is None else cache_size, "cache_size")
         self.cache = None if cache_dir is None else DiskCache(cache_dir, size)
         self.fields = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
-        self.keep = None if self.fields is None else frozenset(field_names(self.fields)).__contains__
+        self.keep = None if self.fields is None else keeper(field_names(self.fields))
         self.storage, self.limits, self.verify = Storage(storage_options, retry_deadline), limits, verify
 
         self.quiet = quiet
@@ -161,9 +172,10 @@ class ShardSet:
         return other
 
     def keeping(self, fields: list[str]) -> "ShardSet":
-        """The same, of which only these fields are read."""
+        """The same, of which only these fields are read, and always checked."""
         other = copy.copy(self)
         other.keep = frozenset(fields).__contains__
+        other.verify = True
         return other
 
     @property

@@ -175,7 +175,7 @@ class Fetcher:
         index = self.index(shard)
         joined = [field for reader in self.readers[1:] for field in reader.index(shard).fields]
         for spec in () if self.shards.quiet else self.shards.fields or ():
-            if spec not in RESERVED and not find_field(spec, [*index.fields, *joined]):
+            if spec not in RESERVED and "*" not in spec and not find_field(spec, [*index.fields, *joined]):
                 say_once(f'{self.shards.name}: fields= names "{spec}", which some shard does not have at all')
         reads_source = any(keep(field) and field not in joined for field in index.fields)
         if reads_source and not all(map(keep, index.unskippable_fields)):

@@ -14,6 +14,7 @@ from shardflow.catalog import patterns
 from shardflow.catalog.dataset import IndexOption, Location, ShardSet
 from shardflow.catalog.manifest import Entry
 from shardflow.catalog.reader import Reader
+from shardflow.catalog.tokens.format import refuse_token_set
 from shardflow.derived.database import Database, Stored
 from shardflow.derived.matching import Matcher, Matches
 from shardflow.derived.side_jobs import Attached, check_replacing, jobs_for
@@ -80,6 +81,7 @@ def attach(
         limits=limits,
         quiet=True,
     )
+    refuse_token_set(shards.table, shards.name)
     shards.require_index("a side set")
     context = Context(shards.storage, limits, urls.normalize(dest))
     method = Fingerprint()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from shardflow.catalog import patterns
 from shardflow.catalog.dataset import IndexOption, JoinOption, Location, ShardSet
+from shardflow.catalog.tokens.format import refuse_token_set
 from shardflow.deferred import cached
 from shardflow.derived import choosing, metadata, tables
 from shardflow.derived.choosing import ByShard, Candidates
@@ -102,6 +103,7 @@ def select(
         limits=limits,
         quiet=True,
     )
+    refuse_token_set(shards.table, shards.name)
     shards.require_index("a view")
     made_with: dict[str, Any] = dict(query.texts)
     if fraction is not None:

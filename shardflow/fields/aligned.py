@@ -13,7 +13,9 @@ Pad = int | float | Mapping[str, int | float]
 
 def as_array(value: Any, integers: bool) -> np.ndarray:
     """Raises ValueError with what is needed."""
-    values = value.numpy(force=True) if hasattr(value, "requires_grad") else np.asarray(value)
+    if hasattr(value, "requires_grad"):  # a tensor. NumPy has no bfloat16
+        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
+    values = np.asarray(value)
     if values.ndim != 1 or (len(values) and values.dtype.kind not in ("iu" if integers else "biuf")):
         kind = "integers" if integers else "numbers"
         raise ValueError(f"a flat sequence of {kind}, not {values.dtype.name} of shape {values.shape}")
@@ -50,4 +52,7 @@ def pad_values(pad: Pad, fields: Sequence[str]) -> list[int | float]:
     for name, value in given.items():
         if not isinstance(value, numbers.Real) or (name == fields[0] and not isinstance(value, numbers.Integral)):
             raise TypeError(f"pad takes an integer, or a dict with a number for some fields, not {value!r}")
+        given[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
+        if isinstance(value, numbers.Integral) and not -(2**63) <= int(value) < 2**63:
+            raise ValueError(f"pad must fit int64, unlike {value}")
     return [given.get(name, IGNORED if name == "labels" else 0) for name in fields]

@@ -74,6 +74,7 @@ class Source:
     classes: list[str] | None = None
     form = Form.SAMPLES  # of its own items
     tokenizer: TokenizerName | None = None  # if they are rows of a token set
+    has_segments = True  # False for token rows without "segment_ids"
     fixed_stats: Mapping[str, int] = MappingProxyType({})  # what an epoch of it adds to `Loader.stats()`
     recipes: Mapping[str, "Recipe"] = MappingProxyType({})  # other pipelines that it draws on
     rounds = 1  # their epochs that are set aside for each of its own

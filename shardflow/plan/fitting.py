@@ -63,7 +63,8 @@ def _best_filling(waiting: deque[int], lengths: list[int], room: int, most_token
         seen.append(waiting.popleft())
         length = lengths[seen[-1]]
         most_tokens -= length
-        sums.append((sums[-1] | sums[-1] << length) & mask if length <= room else sums[-1])
+        more = (sums[-1] | sums[-1] << length) & mask if length <= room else sums[-1]
+        sums.append(sums[-1] if more == sums[-1] else more)  # equal ones share their memory
     wanted = sums.pop().bit_length() - 1
     chosen = []
     for span, earlier in zip(reversed(seen), reversed(sums)):

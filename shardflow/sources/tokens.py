@@ -28,7 +28,11 @@ class TokenSource(IndexedSource):
         pads = dict(zip(names, pad_values(pad, names)))
         fields: dict[str, RowField | None] = dict.fromkeys(rows.row_fields)
         for name in fields.keys() & pads.keys():
-            fields[name] = RowField(rows.origin(name), rows.stored[rows.origin(name)], pads[name])
+            dtype = rows.stored[rows.origin(name)]
+            if dtype != "float32" and pads[name] % 1:
+                raise ValueError(f'the field "{name}" has integers, so its pad cannot be {pads[name]}')
+            fields[name] = RowField(rows.origin(name), dtype, pads[name])
+        self.has_segments = "segment_ids" in fields
         self._stage = Rows(rows.layout.length, fields)
 
     def first_stages(self, options: Options) -> Sequence[Stage]:

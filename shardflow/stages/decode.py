@@ -160,7 +160,8 @@ class Decode(Stage):
 
 def _matching(spec: str, fields: Iterable[Any]) -> list[str]:
     patterns = [pattern for pattern in spec.split(";") if "*" in pattern]
-    return [name for pattern in patterns for name in fields if fnmatch.fnmatchcase(str(name), pattern)]
+    names = [name for name in fields if isinstance(name, str)]
+    return [name for pattern in patterns for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
 def _handler(argument: Any) -> Handler:

@@ -12,7 +12,7 @@ from shardflow.batches.columns import Column, Records, Stack
 from shardflow.errors import ShardflowError
 from shardflow.fields.aligned import IGNORED, aligned
 
-_OF_A_SAMPLE = ("input_ids", "labels", "loss_mask")
+_OF_A_SAMPLE = ("input_ids", "labels", "loss_mask", "attention_mask")
 _NEEDS = 'packed_collate needs "input_ids"'
 
 
@@ -22,7 +22,8 @@ class packed_collate:
 
     It gives "input_ids", "position_ids", and "labels" that are -100 at each document's start, in padding, and where
     "loss_mask" is 0. "cu_seqlens" has the edges of the documents in all rows laid end to end, and "max_seqlen" the
-    longest; both are there under transformers' names too. With `flatten`, the batch is one row.
+    longest; both are there under transformers' names too. An "attention_mask" is left out, since it
+    would undo the packing. With `flatten`, the batch is one row.
     """
 
     flatten: bool = False
@@ -41,6 +42,8 @@ def packed_batch(items: Column, keys: Sequence[str], flatten: bool) -> dict[str,
     except ValueError as error:
         raise ShardflowError(f'the batch that starts with sample "{keys[0]}": {error}') from None
     segments = rows.pop("segment_ids")
+    if "attention_mask" in rows:  # with one, transformers would let the documents see each other
+        segments = np.where(rows.pop("attention_mask") == 0, 0, segments)
     are_starts = np.ones(segments.shape, bool)
     are_starts[:, 1:] = segments[:, 1:] != segments[:, :-1]
     ignored = are_starts | (segments == 0)
@@ -56,7 +59,7 @@ def packed_batch(items: Column, keys: Sequence[str], flatten: bool) -> dict[str,
     }
     batch |= dict.fromkeys(("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(edges.astype(np.int32)))
     batch |= dict.fromkeys(("max_seqlen", "max_length_q", "max_length_k"), int(lengths.max(initial=0)))
-    return batch | rest
+    return batch | {"use_cache": False} | rest  # as it would with a cache
 
 
 def _rows(items: Column) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -66,8 +69,26 @@ def _rows(items: Column) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         return _stacked(items.by_name())
     values = columns.rows(items)
     if any(isinstance(value, Mapping) and "segment_ids" in value for value in values):
-        raise ValueError("its rows have different fields; give all sources the same fields=")
+        filled = columns.as_records(_with_same_fields(values))
+        if not isinstance(filled, Records):
+            raise ValueError("its rows have different fields; give all sources the same fields=")
+        return _stacked(filled.by_name())
+    if any(isinstance(value, Mapping) and "position_ids" in value for value in values):
+        raise ValueError('its rows have no "segment_ids", which tell documents from padding; add them to fields=')
     return _joined(values if all(isinstance(value, list) for value in values) else [values])
+
+
+def _with_same_fields(rows: list[Any]) -> list[Any]:
+    """In a blend of chats and plain text, only some rows have labels or masks."""
+    if not all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
+        return rows
+    names = dict.fromkeys(name for row in rows for name in row)
+    filled = []
+    for row in rows:
+        ones = torch.ones(len(row["input_ids"]), dtype=torch.int64)
+        whole = {"labels": row["input_ids"], "loss_mask": ones, "attention_mask": ones, **row}
+        filled.append({name: whole[name] for name in names if name in whole})
+    return filled
 
 
 def _stacked(fields: dict[str, Column]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -116,4 +137,6 @@ def _document(sample: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     except ValueError as error:
         raise ValueError(f"packed_collate needs {error}") from None
     labels = arrays.get("labels", arrays["input_ids"]).astype(np.int64)
-    return arrays["input_ids"], np.where(arrays.get("loss_mask", 1) == 0, IGNORED, labels)
+    labels = np.where(arrays.get("loss_mask", 1) == 0, IGNORED, labels)
+    are_real = arrays["attention_mask"] != 0 if "attention_mask" in arrays else slice(None)
+    return arrays["input_ids"][are_real], labels[are_real]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardflow.batches.chunk import Chunk
+from shardflow.catalog.dataset import say_once
 from shardflow.graph.memory import Allowance
 from shardflow.graph.node import Node
 from shardflow.graph.states import State
@@ -16,6 +17,9 @@ from shardflow.stages.bucket import Bucket
 from shardflow.stages.holding import HoldingNode
 
 Waiting = deque[tuple[int, float]]  # each item's age and cost
+
+_JUDGED_STEPS = 100
+_NEAR = 3  # the drawn bucket and its neighbours
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class _Drawing(HoldingNode):
         self._key = setting.common_key
         self._buckets: dict[Any, Waiting] = {}
         self._ages = itertools.count()
+        self._misses: deque[bool] = deque(maxlen=_JUDGED_STEPS)
 
     def _fill(self) -> bool:
         """False at the end of the input."""
@@ -78,6 +83,14 @@ class _Drawing(HoldingNode):
         places = sorted(range(len(labels)), key=lambda place: max(edges[place] - drawn, drawn - edges[place + 1]))
         return [labels[place] for place in places]
 
+    def _judge(self, is_miss: bool) -> None:
+        self._misses.append(is_miss)
+        if sum(self._misses) > _JUDGED_STEPS // 4:
+            say_once(
+                f"bucket(sync=True): with buffer={self._step.buffer}, the bucket that is drawn is often not full, so "
+                "ranks still wait for each other; raise buffer"
+            )
+
     def emit(self, allowance: Allowance) -> Chunk | None:
         has_more = self._fill()
         labels = self._by_nearness()
@@ -86,6 +99,8 @@ class _Drawing(HoldingNode):
             if not labels or (self._step.drop_last and not has_more):
                 return None
             label = max(labels, key=lambda label: len(self._buckets[label])) if has_more else labels[0]
+        if has_more:
+            self._judge(label not in labels[:_NEAR])
         waiting = self._buckets[label]
         batch = [self.held.release(waiting.popleft()[0]) for _ in range(self._batch_size(waiting)[0])]
         if not waiting:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardflow.catalog.manifest import Entry
-from shardflow.errors import ShardflowError
+from shardflow.catalog.tokens.format import refuse_appending
 from shardflow.limits import DEFAULT_LIMITS, Limits, check_int, one_of
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
@@ -113,8 +113,7 @@ class _Samples(Product):
         return replace(self.prepare, fn=None)
 
     def check(self, entries: list[Entry], name: str) -> None:
-        if any("tokens" in entry for entry in entries):
-            raise ShardflowError(f"{name}: this is a token set, which only `shardflow tokenize` appends to")
+        refuse_appending(entries, name)
 
     def sink(self, destination: Destination) -> Sink:
         return Sink(destination, *self._sizes)

@@ -68,6 +68,17 @@ def _add_outline(fingerprint: Fingerprint, function: Any) -> list[Any]:
     return rest + [value for value in bound if not _is_constant(value)]
 
 
+def fixed_attributes(value: Any) -> list[tuple[str, Any]]:
+    """An object's, without those that its methods assign."""
+    methods = (
+        method
+        for kind in type(value).__mro__
+        for name, method in vars(kind).items()
+        if isinstance(method, types.FunctionType) and name not in ("__init__", "__post_init__")
+    )
+    return _unassigned(getattr(value, "__dict__", {}), methods)
+
+
 def parts_of(function: Any) -> list[Any]:
     """The code that a callable runs and the values bound to it, without those that it assigns, such as counters."""
     if isinstance(function, functools.partial):
@@ -76,18 +87,27 @@ def parts_of(function: Any) -> list[Any]:
         variables = _unassigned(closure(function), [function])
         return [function.__code__, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items(), *variables]
     if isinstance(function, types.MethodType):
-        methods = (
-            method
-            for kind in type(function.__self__).__mro__
-            for name, method in vars(kind).items()
-            if isinstance(method, types.FunctionType) and name not in ("__init__", "__post_init__")
-        )
-        return [function.__func__, *_unassigned(getattr(function.__self__, "__dict__", {}), methods)]
+        return [function.__func__, *fixed_attributes(function.__self__)]
     if isinstance(function, _GETTERS):
         return [repr(function)]
     if hasattr(type(function), "forward"):  # a torch module, whose `__call__` changes with torch's version
         return [type(function).forward]
     return [type(function).__call__]
+
+
+def named_by(function: Any) -> list[Any]:
+    """A method's object, or the globals that a function uses, apart from other modules' functions."""
+    if not isinstance(function, types.FunctionType):
+        return [getattr(function, "__self__", None)]
+    values = [function.__globals__.get(name) for name in _names_in(function.__code__)]
+    return [
+        each for each in values if not isinstance(each, types.FunctionType) or each.__module__ == function.__module__
+    ]
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [name for value in code.co_consts if isinstance(value, types.CodeType) for name in _names_in(value)]
+    return [*code.co_names, *inner]
 
 
 def _unassigned(variables: dict[str, Any], functions: Iterable[types.FunctionType]) -> list[tuple[str, Any]]:

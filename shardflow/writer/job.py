@@ -58,7 +58,7 @@ class Product:
     has_function = False  # of the user's
 
     def unasked_preview(self) -> Any:
-        """What prepares the first item for the line that every write prints."""
+        """What prepares the first item for the line that every write prints, if anything may."""
         return self.prepare
 
     def check(self, entries: list[Entry], name: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardflow.writer.fingerprint import Fingerprint
-from shardflow.writer.function_fingerprint import FUNCTIONS, add_function, parts_of
+from shardflow.writer.function_fingerprint import FUNCTIONS, add_function, named_by, parts_of
 
 _WEIGHTS_SEEN = 64  # of each parameter
 
@@ -28,7 +28,7 @@ def add_method(fingerprint: Fingerprint, function: Any) -> None:
         elif _is_model(value):
             _add_weights(fingerprint, value)
         elif isinstance(value, FUNCTIONS):
-            unseen += [*parts_of(value), *_named_by(value)]
+            unseen += [*parts_of(value), *named_by(value)]
         elif isinstance(value, (list, dict)):
             unseen += filter(_is_model, itertools.islice(value.values() if isinstance(value, dict) else value, 64))
         elif not isinstance(value, (type, types.ModuleType)):  # such as a diffusers pipeline
@@ -37,21 +37,6 @@ def add_method(fingerprint: Fingerprint, function: Any) -> None:
 
 def _is_model(value: Any) -> bool:
     return any(kind.__module__ == "torch.nn.modules.module" for kind in type(value).__mro__)
-
-
-def _named_by(function: Any) -> list[Any]:
-    """A method's object, or the globals that a function uses, apart from other modules' functions."""
-    if not isinstance(function, types.FunctionType):
-        return [getattr(function, "__self__", None)]
-    values = [function.__globals__.get(name) for name in _names_in(function.__code__)]
-    return [
-        each for each in values if not isinstance(each, types.FunctionType) or each.__module__ == function.__module__
-    ]
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = [name for value in code.co_consts if isinstance(value, types.CodeType) for name in _names_in(value)]
-    return [*code.co_names, *inner]
 
 
 def _add_weights(fingerprint: Fingerprint, model: Any) -> None:

@@ -22,6 +22,8 @@ def preview(reader: Source, items: Iterator[Item], prepare: Any, strict: bool) -
     lines = [f"reading {reader.reading}"] if reader.reading else []
     if reader.classes:
         lines.append(f"{len(reader.classes):,} classes: {some(reader.classes)}")
+    if prepare is None:
+        return lines, items
     attempt = prepare if strict else replace(prepare, skip_errors=True)
     head: list[Item] = []
     skips = list(reader.left_out)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardflow.catalog.tokens.format import refuse_appending
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
@@ -49,6 +50,8 @@ class ShardWriter:
         storage = Storage(storage_options)
         journal = Journal("", classes=None if classes is None else class_names(classes, storage))
         destination = Destination(storage, urls.normalize(dest), journal, append, overwrite)
+        if append and destination.before:
+            refuse_appending(destination.before.shards, destination.name)
         destination.begin()
         self._sink = Sink(destination, *limits)
         self._open = weakref.finalize(self, _never_closed, self._sink, destination.name, os.getpid())

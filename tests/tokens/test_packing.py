@@ -104,19 +104,28 @@ def test_decode_after_pack_samples_takes_patterns(tmp_path):
     assert samples[1]["cls"] == b"1" and samples[1]["0.jpg"].ndim == 3
 
 
-def test_synced_ranks_draw_batches_of_like_length():
-    def seconds(number):
-        return 1 + number * 7919 % 1009 / 35
+def seconds(number):
+    return 1 + number * 7919 % 1009 / 35
 
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_synced_ranks_draw_batches_of_like_length_in_every_round(repeats, caplog):
     def waiting(sync):
         ranks = []
         for rank in range(4):
-            source = sf.from_dataset(range(50_000), rank=rank, world_size=4).shuffle()
-            pipe = source.bucket(seconds, size=16, sync=sync, collate=list).take(300).repeat()
-            ranks.append([max(map(seconds, batch)) for batch in sf.Loader(pipe, workers=0, steps_per_epoch=300)])
+            source = sf.from_dataset(range(6000), rank=rank, world_size=4).shuffle()
+            pipe = source.bucket(seconds, 200, buffer=2000, sync=sync, collate=list)
+            loader = sf.Loader(pipe.repeat() if repeats else pipe, workers=0, steps_per_epoch=700)
+            ranks.append([max(map(seconds, batch)) for batch in loader][400:])
         return 1 - np.mean(ranks) / np.max(ranks, axis=0).mean()
 
-    assert waiting(True) < 0.05 and waiting(False) > 0.3
+    assert waiting(True) < 0.07 and waiting(False) > 0.2
+    assert "raise buffer" not in caplog.text
+
+
+def test_a_buffer_that_is_too_small_to_sync_is_reported(caplog):
+    list(sf.from_dataset(range(5000)).bucket(seconds, 200, buffer=201, sync=True))
+    assert "raise buffer" in caplog.text
 
 
 def test_the_collate_marks_documents(tmp_path):
@@ -129,6 +138,7 @@ def test_the_collate_marks_documents(tmp_path):
         "position_ids": [[0, 1, 2, 0, 1, 2], [0, 0, 1, 0, 1, 2]],
         **{name: [0, 3, 6, 7, 9, 12] for name in ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k")},
         **dict.fromkeys(("max_seqlen", "max_length_q", "max_length_k"), 3),
+        "use_cache": False,
     }
     assert batch["cu_seqlens"].dtype == torch.int32
     rows = list(sf.from_dataset(documents).pack(6, ["input_ids", "loss_mask"]))
@@ -151,9 +161,33 @@ def test_transformers_gives_packed_documents_the_loss_that_they_have_alone():
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=32, use_cache=False, initializer_range=1.0, **sizes))
-    documents = counting([5, 3, 6, 4])
-    (batch,) = sf.from_dataset(documents).pack(11, overflow="fit").batch(2, collate=sf.packed_collate())
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=32, initializer_range=1.0, **sizes))
+    documents = [each | {"attention_mask": [1] * len(each["input_ids"])} for each in counting([5, 3, 6, 4])]
+    rows = sf.from_dataset(documents).pack(11, ["input_ids", "attention_mask"], overflow="fit")
+    (batch,) = rows.batch(2, collate=sf.packed_collate())
     alone = [torch.tensor([document["input_ids"]]) for document in documents]
     total = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
     torch.testing.assert_close(model(**batch).loss, total / 14)
+
+
+def test_a_blend_of_chats_and_plain_text_keeps_the_mask(tmp_path):
+    token_set(tmp_path / "chats", [{"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}])
+    token_set(tmp_path / "plain", [{"input_ids": [4, 5, 6]}])
+    blend = sf.mix({name: sf.tokens(tmp_path / name, 4) for name in ("chats", "plain")}, max_epochs=1)
+    (batch,) = blend.batch(2, collate=sf.packed_collate())
+    assert sorted(batch["labels"].tolist()) == [[-100, -100, 3, -100], [-100, 5, 6, -100]]
+
+
+def test_rows_without_segments_are_refused(tmp_path):
+    rows = sf.tokens(token_set(tmp_path, counting([3, 3])), 4, fields=["input_ids", "position_ids"])
+    with pytest.raises(ValueError, match="segment_ids"):
+        sf.mix({"rows": rows}).batch(2, collate=sf.packed_collate())
+    with pytest.raises(sf.ShardflowError, match="segment_ids"):
+        sf.packed_collate()(list(rows))
+
+
+def test_fields_takes_patterns_too(tmp_path):
+    sf.write([{"cls": 1, "0.txt": "a", "1.txt": "b"}], tmp_path)
+    for index in (True, False):
+        (sample,) = sf.shards(tmp_path, fields="*.txt", index=index)
+        assert [field for field in sample if field[0] != "_"] == ["0.txt", "1.txt"]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -244,3 +245,44 @@ def test_under_torchs_dataloader(folder):
         sf.tokens(folder, 20, overflow="fit").shuffle(), batch_size=None, num_workers=2
     )
     assert sorted(tokens_of(loader)) == list(range(1, sum(LENGTHS) + 1))
+
+
+def test_rows_among_long_documents_are_read_a_little_at_a_time(tmp_path):
+    documents = [{"input_ids": np.full(length, 1000 + number)} for number, length in enumerate([200_000, 3] * 60)]
+    token_set(tmp_path, documents, 1 << 16)
+    pipe = sf.tokens(tmp_path, 8, overflow="fit", too_long="truncate", errors="skip", max_errors=1.0)
+    tracemalloc.start()
+    try:
+        found = sorted(piece for row in pipe for piece in pieces(row))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found == [document["input_ids"][:8].tolist() for document in documents]
+    assert peak < 4 << 20
+    damage(tmp_path, np.array([1021, 1022], "<u2").tobytes())
+    assert {piece[0] for row in pipe for piece in pieces(row)} == set(range(1000, 1120)) - {1021, 1022, 1023}
+
+
+def test_fitting_a_long_row_takes_little_memory():
+    tracemalloc.start()
+    try:
+        fitting.fit(np.arange(5000) * 200, 131_072, "split")
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_packing_is_never_made_from_damaged_starts(tmp_path):
+    token_set(tmp_path, counting([77, 78, 79], first=1000), 1000)
+    damage(tmp_path, bytes([77, 155]))
+    with pytest.raises(sf.ShardflowError, match="checksum"):
+        sf.tokens(tmp_path, 100, overflow="fit", verify=False)
+
+
+def test_pads_and_labels_that_would_be_wrong_are_refused(tmp_path):
+    token_set(tmp_path, [{"input_ids": [1], "loss_mask": [0]}])
+    for pad in (2**70, {"loss_mask": 0.5}):
+        with pytest.raises(ValueError, match="pad"):
+            sf.tokens(tmp_path, 4, pad=pad)
+    with pytest.raises(sf.ShardflowError, match="would not heed"):
+        sf.tokens(tmp_path, 4, fields=["input_ids", "labels"])

@@ -1,5 +1,6 @@
 """Writing token sets, and looking at them."""
 
+import functools
 import gzip
 import json
 import os
@@ -125,6 +126,8 @@ def test_version_1_of_the_library_gives_the_same_set(tmp_path, tokenizer):
     sf.tokenize(source, tmp_path / "older", tokenizer)
     for name in ("file", "loaded", "compiled"):
         assert documents([tmp_path / name, tmp_path / "older"]) == encoded(TEXTS) * 2
+    again = ["tokenize", source, tmp_path / "older", "--tokenizer", tokenizer, "--append"]
+    assert "nothing to do" in cli(*again, **newest).stdout
     assert TEXTS[0] in cli("show", tmp_path / "older", "--tokenizer", tokenizer, **newest).stdout
 
 
@@ -259,3 +262,74 @@ def test_info_show_and_verify(tmp_path, tokenizer):
     manifest.write_text(manifest.read_text().replace('"documents": 2', '"documents": 3'))
     damage(tmp_path, np.array(ids[0], "<u2").tobytes())
     assert "1 bad sample, 1 bad shard" in cli("verify", tmp_path, ok=False).stdout
+
+
+class Holder:
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+
+    def __call__(self, row):
+        return self.tokenizer.encode(row["text"]).ids
+
+
+def by_a_global(tokenizer):
+    names = {"tokenizer": tokenizer}
+    exec("def ids(text): return tokenizer.encode(text).ids\ndef encode(row): return ids(row['text'])", names)
+    return names["encode"]
+
+
+HOLDERS = {
+    "closure": lambda tokenizer: lambda row: tokenizer.encode(row["text"]).ids,
+    "global": by_a_global,
+    "object": Holder,
+    "method": lambda tokenizer: Holder(tokenizer).__call__,
+    "partial": lambda tokenizer: functools.partial(lambda encode, row: encode(row["text"]).ids, tokenizer.encode),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_function_is_known_by_the_tokenizer_that_it_holds(tmp_path, tokenizer, name):
+    hold = HOLDERS[name]
+    sf.tokenize(ROWS, tmp_path / "a", hold(trained()))
+    assert sf.tokenize(ROWS, tmp_path / "a", hold(trained())).already_done
+    with pytest.raises(sf.ShardflowError):
+        sf.tokenize(ROWS, tmp_path / "a", hold(trained(280)))
+    with pytest.raises(sf.ShardflowError, match="two meanings"):
+        sf.tokenize(ROWS, tmp_path / "a", hold(trained(280)), append=True)
+    sf.tokenize(ROWS, tmp_path / "plain", tokenizer)
+    assert len(documents([tmp_path / "a", tmp_path / "plain"])) == 12
+
+
+def test_a_tokenizer_that_is_loaded_at_the_first_call_makes_no_new_job(tmp_path):
+    names = {"tokenizer": None, "load": trained}
+    exec("def encode(row):\n global tokenizer\n tokenizer = load()\n return tokenizer.encode(row['text']).ids", names)
+    assert [sf.tokenize(ROWS, tmp_path, names["encode"], append=True).already_done for _ in range(2)] == [False, True]
+
+
+def test_a_function_sees_each_row_once(tmp_path):
+    seen = []
+    sf.tokenize(tree(tmp_path / "in", SOURCES["zstd"]), tmp_path / "out", lambda row: seen.append(row["id"]) or [1])
+    assert seen == [row["id"] for row in ROWS]
+
+
+@pytest.mark.parametrize(("value", "cause"), [(None, "null"), (5, "of the type int")])
+def test_a_cell_that_is_no_text_is_named(tmp_path, tokenizer, value, cause):
+    source = tree(tmp_path, {"a.jsonl": lines({"text": "a"}, {"text": value})}) / "a.jsonl"
+    with pytest.raises(sf.ShardflowError, match=f"its text is {cause}"):
+        sf.tokenize(source, tmp_path / "out", tokenizer)
+
+
+def test_what_would_spoil_a_token_set_or_misread_it_is_refused(tmp_path, tokenizer):
+    folder = tmp_path / "set"
+    sf.tokenize(ROWS, folder, tokenizer)
+    with pytest.raises(sf.ShardflowError, match="end with eos=0"):
+        sf.tokenize(ROWS[:2], folder, tokenizer, eos=False, append=True)
+    for refused in (
+        lambda: sf.ShardWriter(folder, append=True),
+        lambda: sf.write(folder, tmp_path / "copy"),
+        lambda: sf.select(folder, tmp_path / "view", fraction=0.5),
+        lambda: sf.attach(folder, tmp_path / "side", numbered(tmp_path / "other", 1)),
+    ):
+        with pytest.raises(sf.ShardflowError, match="this is a token set"):
+            refused()
+    assert documents(folder) == encoded(TEXTS)

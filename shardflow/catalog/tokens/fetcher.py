@@ -21,6 +21,7 @@ from shardflow.errors import Failure
 ENDS = "__ends__"  # a row's field with the place at which each of its documents ends, as uint32
 
 _SAMPLES_IN_A_CELL = 4  # of the disk cache
+_SAMPLES_AT_A_TIME = 8
 
 
 class _Spans(NamedTuple):
@@ -80,7 +81,9 @@ class RowFetcher(Fetcher):
         return rows * self.shards.mean_sizes[shard]
 
     def request(self, shard: int, rows: np.ndarray, step: int, diagnose: bool = True) -> Request:
-        return _Rows(self, shard, rows)
+        spans = self.spans(shard, rows)
+        whole = _Rows(self, shard, rows, spans)
+        return _ScatteredRows(self, shard, rows, spans) if self.shards.layout.fit and whole.is_scattered else whole
 
     def keys(self, shard: int, rows: np.ndarray) -> list[list[str]]:
         """Those of each row's documents."""
@@ -96,28 +99,32 @@ class RowFetcher(Fetcher):
 class _Rows:
     """A read of the samples that hold some rows."""
 
-    def __init__(self, fetcher: RowFetcher, shard: int, rows: np.ndarray) -> None:
+    def __init__(self, fetcher: RowFetcher, shard: int, rows: np.ndarray, spans: _Spans) -> None:
         self._fetcher = fetcher
         self._shard = shard
         self._rows = rows
         self._notes = fetcher.shards.notes[shard]
-        self._spans = fetcher.spans(shard, rows)
+        self._spans = spans
         self._samples = fetcher.samples_of(shard, self._spans)
         self.count = len(rows)
         self.size = len(rows) * int(fetcher.shards.mean_sizes[shard])
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether the samples are far larger than the rows, as where long documents are left out."""
+        tokens = self.count * self._fetcher.shards.layout.length
+        return len(self._samples) > _SAMPLES_AT_A_TIME + 2 * tokens // self._notes.sample_tokens
 
     def read(self) -> tuple[Block, None]:
         shards = self._fetcher.shards
         spans = self._spans
         stored, _ = self._fetcher.gather(self._shard, self._samples, _SAMPLES_IN_A_CELL).read()
-        rows = self._rows
-        keys = Deferred(lambda: [f"row {row}" for row in rows.tolist()], len(rows))
         firsts = self._places(spans.starts[spans.edges[:-1]])
-        block = Block(stored.shard, keys, stored.starts[firsts], {}, {})
+        block = Block(stored.shard, _keys(self._rows), stored.starts[firsts], {}, {})
         for field, dtype in shards.stored.items():
             block.columns[field] = self._column(stored, field, np.dtype(dtype))
         if shards.marks_documents:
-            block.columns[ENDS] = self._fitted_ends() if shards.layout.fit else self._ends(stored)
+            block.columns[ENDS] = _fitted_ends(spans) if shards.layout.fit else self._ends(stored)
         block.failures = self._failures(stored.failures)
         return block, None
 
@@ -155,11 +162,6 @@ class _Rows:
         offsets = offsets[self._places(bases)]
         return Parts(Spans(data, offsets + lows, offsets + highs), _edges(counts)[edges])
 
-    def _fitted_ends(self) -> Spans:
-        spans = self._spans
-        totals = _edges(spans.stops - spans.starts)
-        return _ends_column(totals[1:] - np.repeat(totals[spans.edges[:-1]], np.diff(spans.edges)), spans.edges)
-
     def _ends(self, stored: Block) -> Spans:
         _, lows, highs = self._spans
         parts = []
@@ -184,6 +186,56 @@ class _Rows:
                 (np.searchsorted(spans.edges, np.flatnonzero(touching), "right") - 1).tolist(), failure
             )
         return found
+
+
+class _ScatteredRows:
+    """Fitted rows, read a few samples at a time. Each span is read as if it were a row, and only it is kept."""
+
+    def __init__(self, fetcher: RowFetcher, shard: int, rows: np.ndarray, spans: _Spans) -> None:
+        self._fetcher = fetcher
+        self._shard = shard
+        self._rows = rows
+        self._spans = spans
+        self.count = len(rows)
+        self.size = len(rows) * int(fetcher.shards.mean_sizes[shard])
+
+    def _groups(self) -> list[np.ndarray]:
+        starts = self._spans.starts
+        order = np.argsort(starts)
+        _, places = np.unique(
+            starts[order] // self._fetcher.shards.notes[self._shard].sample_tokens, return_inverse=True
+        )
+        return np.split(order, np.flatnonzero(np.diff(places // _SAMPLES_AT_A_TIME)) + 1)
+
+    def read(self) -> tuple[Block, None]:
+        shards = self._fetcher.shards
+        edges, starts, stops = self._spans
+        owners = np.repeat(np.arange(self.count), np.diff(edges))
+        values = {field: np.empty(len(starts), object) for field in shards.stored}
+        offsets = np.empty(len(starts), np.int64)
+        failures: dict[int, Failure] = {}
+        for group in self._groups():
+            spans = _Spans(np.arange(len(group) + 1), starts[group], stops[group])
+            part, _ = _Rows(self._fetcher, self._shard, group, spans).read()
+            for field, found in values.items():
+                found[group] = np.fromiter(part.column(field), object, len(group))
+            offsets[group] = part.starts
+            failures |= {int(owners[group[place]]): failure for place, failure in part.failures.items()}
+        block = Block(part.shard, _keys(self._rows), offsets[edges[:-1]], {}, failures)
+        for field, found in values.items():
+            block.columns[field] = [b"".join(found[low:high]) for low, high in itertools.pairwise(edges.tolist())]
+        if shards.marks_documents:
+            block.columns[ENDS] = _fitted_ends(self._spans)
+        return block, None
+
+
+def _keys(rows: np.ndarray) -> Deferred:
+    return Deferred(lambda: [f"row {row}" for row in rows.tolist()], len(rows))
+
+
+def _fitted_ends(spans: _Spans) -> Spans:
+    totals = _edges(spans.stops - spans.starts)
+    return _ends_column(totals[1:] - np.repeat(totals[spans.edges[:-1]], np.diff(spans.edges)), spans.edges)
 
 
 def _ends_column(ends: np.ndarray, edges: np.ndarray) -> Spans:

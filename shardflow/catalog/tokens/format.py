@@ -90,6 +90,19 @@ def is_token_set(table: Table) -> bool:
     return table.indexed and any(table.tokens)
 
 
+def refuse_token_set(table: Table, name: str) -> None:
+    if is_token_set(table):
+        raise ShardflowError(
+            f"{name}: this is a token set, whose samples are runs of tokens and not documents; choose, extend or "
+            "reorder the documents before `shardflow tokenize`"
+        )
+
+
+def refuse_appending(entries: Iterable[Mapping[str, Any]], name: str) -> None:
+    if any("tokens" in entry for entry in entries):
+        raise ShardflowError(f"{name}: this is a token set, which only `shardflow tokenize` appends to")
+
+
 def notes_of(table: Table, name: str) -> list[Notes]:
     """For each shard."""
     if not is_token_set(table):

@@ -82,6 +82,11 @@ class RowSet(ShardSet):
             name = self.origin(field)
             if name not in known:
                 raise ShardflowError(f'{self.name}: its rows have no field "{field}"; they have {", ".join(known)}')
+            if name != field and "loss_mask" in known and "loss_mask" not in (wanted or known):
+                raise ShardflowError(
+                    f'{self.name}: it has no "labels", and its tokens would not heed its "loss_mask"; ask for that '
+                    "too, and let sf.packed_collate() make the labels"
+                )
             if name not in MADE_FIELDS and not all(name in notes.fields for notes in self.notes):
                 raise ShardflowError(
                     f'{self.name}: only some of its shards have the field "{field}"; leave it out with fields=, or '

@@ -16,6 +16,7 @@ from shardflow.archive.impostors import LFS_CAUSE, LFS_POINTER
 from shardflow.archive.tar import Member, walk
 from shardflow.catalog.dataset import JoinOption, Location, ShardSet
 from shardflow.catalog.fetcher import Fetcher
+from shardflow.catalog.tokens.format import refuse_token_set
 from shardflow.errors import Failure, SampleError, ShardflowError
 from shardflow.limits import Limits, one_of
 from shardflow.plan.split import bounds
@@ -88,6 +89,7 @@ class Tars(Source):
             source, view=view, join=join, missing=missing, storage_options=options, limits=limits, quiet=True
         )
         self.name = self._set.name
+        refuse_token_set(self._set.table, self.name)
         self._fetcher = Fetcher(self._set)
         table = self._set.table
         if self._set.lies_in(context.dest):

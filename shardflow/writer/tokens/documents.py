@@ -16,13 +16,12 @@ from shardflow.limits import Limits
 from shardflow.pools.threads import Report
 from shardflow.writer.preparing import skipped_or_raised
 from shardflow.writer.sources.base import Item, Skip
-from shardflow.writer.sources.columns import Row
+from shardflow.writer.sources.columns import Row, Unreadable
 from shardflow.writer.tokens.tokenizers import Encoder
 
 ID_BYTES = 4
 DEFAULT_TEXT = "text"
 
-_BOM = "\ufeff"
 _NOT_FIELDS = ("position_ids", "segment_ids", "starts")
 
 
@@ -77,9 +76,10 @@ class Tokenize:
             return [payload]
         key = f"{number:09d}"
         try:
-            cell = payload.cells.get(self.column) if self.column and type(payload) is Row else None
-            if type(cell) is str and not cell.startswith(_BOM):  # saves making a sample of it, and decoding that
-                return [_checked_text(key, cell)]
+            if self.column and type(payload) is Row and self.column in payload.cells:
+                cell = payload.cells[self.column]
+                if not isinstance(cell, (bytes, dict, Unreadable)):  # saves making a sample of it, and decoding that
+                    return [_checked_text(key, cell)]
             sample = self.load(payload) if self.load else payload
             if isinstance(sample, Mapping) and sample.get("__key__") is not None:
                 key = str(sample["__key__"])
@@ -159,7 +159,7 @@ def _encoded(key: str, ids: bytes) -> Document | Skip:
 
 def _checked_text(key: str, text: Any) -> _Text | Skip:
     if not isinstance(text, str):
-        what = "null" if text is None else f"a {type(text).__name__}"
+        what = "null" if text is None else f"of the type {type(text).__name__}"
         raise SampleError(f'sample "{key}": its text is {what}; for chats and the like, give sf.tokenize a function')
     if not text.isascii():
         try:

@@ -22,7 +22,7 @@ from shardflow.writer.sink import Sink, shard_limits
 from shardflow.writer.sources.base import Context, Item
 from shardflow.writer.sources.formats import open_source
 from shardflow.writer.sources.tables import Table
-from shardflow.writer.tokens import tokenizers
+from shardflow.writer.tokens import identity, tokenizers
 from shardflow.writer.tokens.documents import DEFAULT_TEXT, Tokenize
 from shardflow.writer.tokens.sink import TokenSink
 from shardflow.writer.tokens.tokenizers import Eos
@@ -110,7 +110,8 @@ def tokenize(
         encoder.describe(job)
     else:
         add_function(job, tokenizer, with_values=not part)
-    name = encoder.name if encoder else tokenizers.function_name(tokenizer)
+        job.add(held := identity.held_by(tokenizer))
+    name = encoder.name if encoder else identity.of_function(tokenizer, held)
     return Tokenized.of(*carry_out(reader, _TokenSet(prepare, sizes, name, eos_id, workers, executor), job, run))
 
 
@@ -147,11 +148,18 @@ class _TokenSet(Product):
         self._workers = workers
         self._executor = executor
 
+    def unasked_preview(self) -> Any:
+        """A function may keep count, or drop what it has seen, so it is called only once for an item."""
+        return None if self.has_function else self.prepare
+
     def check(self, entries: list[Entry], name: str) -> None:
         if not all("tokens" in entry for entry in entries):
             raise ShardflowError(f"{name}: it holds samples that are not tokens; choose another folder")
-        theirs = [(name, Notes.read(entry["tokens"], entry["samples"], name).tokenizer_name) for entry in entries]
+        notes = [Notes.read(entry["tokens"], entry["samples"], name) for entry in entries]
+        theirs = [(name, each.tokenizer_name) for each in notes]
         refuse_other_tokenizers([*theirs, ("this job", self._tokenizer)], "Write to another folder")
+        if ends := {each.eos for each in notes} - {self._eos}:
+            raise ShardflowError(f"{name}: its documents end with eos={ends.pop()}, and this job's with {self._eos}")
 
     def sink(self, destination: Destination) -> Sink:
         return TokenSink(destination, *self._sizes, self._tokenizer, self._eos)

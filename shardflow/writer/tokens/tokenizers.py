@@ -4,11 +4,10 @@ import array
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
 from shardflow.catalog.tokens.format import TokenizerName
 from shardflow.errors import NotFound, ShardflowError
@@ -16,13 +15,14 @@ from shardflow.fields import base
 from shardflow.limits import check_int
 from shardflow.storage import urls
 from shardflow.writer.fingerprint import Fingerprint
-from shardflow.writer.function_fingerprint import add_function
+from shardflow.writer.tokens import identity
 
 log = logging.getLogger("shardflow")
 
 Eos = int | str | bool | None
 
 _FILE = "tokenizer.json"
+_PROBE = "The Quick fox isn't na\u00efve:  1234567 + x_y(0.5)\n\tcafe\u0301 \u732b\u732b \ufb01n"
 _NAMING_EOS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 
 
@@ -39,8 +39,7 @@ class Encoder:
         if not self._is_compiled:
             tokenizer.no_truncation()
             tokenizer.no_padding()
-        vocabulary = sorted((number, token) for token, number in tokenizer.get_vocab().items())
-        self.name = TokenizerName(name, xxh3_64_hexdigest(json.dumps(vocabulary).encode()))
+        self.name = TokenizerName(name, identity.of_vocabulary(tokenizer))
         self._own_eos = own_eos
 
     def eos_id(self, eos: Eos) -> int | None:
@@ -76,20 +75,13 @@ class Encoder:
             _library().set_max_threads(1)
 
     def describe(self, fingerprint: Fingerprint) -> None:
-        definition = self.tokenizer.__reduce__()[1][0] if self._is_compiled else self.tokenizer.to_str()
-        fingerprint.add(json.dumps(json.loads(definition), sort_keys=True))
+        """By what it does, since its stored form changes with the library's version."""
+        fingerprint.add((self.name.identity, self.encode([_PROBE])))
 
 
 def _parsed(definition: str) -> Any:
     tokenizer = _library().Tokenizer.from_str(definition)
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def function_name(function: Callable[..., Any]) -> TokenizerName:
-    identity = Fingerprint()
-    add_function(identity, function, with_values=True)
-    name = getattr(function, "__name__", None) or getattr(getattr(function, "func", None), "__name__", None)
-    return TokenizerName(f"{name or type(function).__name__}()", identity.hexdigest()[:16])
 
 
 def load(tokenizer: Any) -> Encoder | None:
