@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    import shardflow.audio as audio
     import shardflow.compat as compat
     import shardflow.image as image
+    import shardflow.video as video
     from shardflow.annotating.annotate import annotate
     from shardflow.constructors import from_dataset, mix, shards, tokens
     from shardflow.derived.attach import attach
@@ -32,6 +34,7 @@ __all__ = [
     "ShardflowError",
     "annotate",
     "attach",
+    "audio",
     "compat",
     "from_dataset",
     "image",
@@ -42,6 +45,7 @@ __all__ = [
     "shards",
     "tokenize",
     "tokens",
+    "video",
     "write",
 ]
 

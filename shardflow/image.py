@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 
-from shardflow.fields.images import CenterCrop, Decode, RandomResizedCrop
+from shardflow.fields.aspects import AspectBuckets
+from shardflow.fields.crops import CenterCrop, RandomResizedCrop, Views
+from shardflow.fields.followers import Boxes, Mask
+from shardflow.fields.images import Decode
 from shardflow.stages.places import Place, tensor_places
 
-__all__ = ["CenterCrop", "Decode", "Normalize", "RandomResizedCrop"]
+__all__ = ["AspectBuckets", "Boxes", "CenterCrop", "Decode", "Mask", "Normalize", "RandomResizedCrop", "Views"]
 
 log = logging.getLogger("shardflow")
 

@@ -48,8 +48,8 @@ class Limits:
 
     header: int = MiB  # a TAR's extended header or long name
     member: int = 2 * GiB  # one file in a TAR, and the files of one sample that is read without an index
-    unpacked: int = GiB  # a .gz, .zst, .npz, .pth or audio field, once unpacked
-    pixels: int = 200_000_000  # one image
+    unpacked: int = GiB  # a .gz, .zst, .npz, .pth or audio field once unpacked, or a video clip
+    pixels: int = 200_000_000  # one image or frame
     shards: int = 2_000_000  # names that a brace pattern expands to
     index: int = GiB  # one manifest or .sfi file
     scan: int = 32 * GiB  # local shards that index="auto" indexes unasked
@@ -64,3 +64,8 @@ DEFAULT_LIMITS = Limits()
 
 def refusal(limits: Limits, name: str, what: str) -> str:
     return f"{what}, over the limit of {getattr(limits, name):,}; sf.Limits({name}=...) or --limit raises it"
+
+
+def check_unpacked(size: int, limits: Limits) -> None:
+    if size > limits.unpacked:
+        raise ValueError(refusal(limits, "unpacked", f"it unpacks to {size:,} bytes"))

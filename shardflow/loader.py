@@ -36,6 +36,7 @@ from shardflow.passes.stateful import Stateful
 from shardflow.pipeline import Pipeline, known_length
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
+from shardflow.stages.decode import Decode
 from shardflow.stages.fields import KeyRange
 
 log = logging.getLogger("shardflow")
@@ -374,6 +375,9 @@ class Loader:
         values = self._cursor.meter.values() | own
         for source in {id(member.source): member.source for member in self._program.family()}.values():
             values |= {name: values.get(name, 0) + count for name, count in source.fixed_stats.items()}
+        stages = (stage for segment in self._program.segments() for stage in segment.stages)
+        if stores := {stage.store for stage in stages if isinstance(stage, Decode) and stage.store}:
+            values["decoded_cache_bytes"] = sum(store.size for store in stores)
         return Stats(values)
 
     @property

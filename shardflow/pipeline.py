@@ -13,16 +13,18 @@ import torch.utils.data
 from shardflow.compiler import compile_recipe
 from shardflow.execute import chain
 from shardflow.fields.aligned import Pad, pad_values
+from shardflow.fields.aspects import AspectBuckets
 from shardflow.graph.program import Program
 from shardflow.graph.recipe import POLICIES, Grouped, Operation, Recipe, Shuffle, group_layout
 from shardflow.graph.segment import name_of
-from shardflow.limits import check_int, one_of
+from shardflow.limits import check_int, one_of, parse_size
 from shardflow.passes.caller import calling_lines
 from shardflow.passes.iterator import PipelineIterator
 from shardflow.passes.shared_epoch import SharedEpoch
 from shardflow.plan.split import Layout
 from shardflow.sources.mixes.base import MixSource, without_last_repeats
 from shardflow.sources.mixes.weights import check_items
+from shardflow.stages.aspect import ChooseSize, bucket_number
 from shardflow.stages.batch import Batch
 from shardflow.stages.bucket import Bucket
 from shardflow.stages.collate import Collate, Unbatch
@@ -93,6 +95,21 @@ def _lacks_segments(recipe: Recipe) -> bool:
     if any(isinstance(operation, Pack) or getattr(operation, "user", False) for operation in recipe.operations):
         return False
     return not recipe.source.has_segments or any(map(_lacks_segments, recipe.source.recipes.values()))
+
+
+def _with_cache(operations: tuple[Operation, ...], size: int) -> tuple[Operation, ...]:
+    """The last decode gets it, if it could be all that the user means."""
+    for place, operation in reversed(list(enumerate(operations))):
+        changed: Operation | None = None
+        if isinstance(operation, Decode):
+            changed = operation.cached(size)
+        elif isinstance(operation, Grouped) and operation.before and isinstance(last := operation.before[-1], Decode):
+            changed = operation._replace(before=(*operation.before[:-1], last.cached(size)))
+        if changed:
+            return (*operations[:place], changed, *operations[place + 1 :])
+        if getattr(operation, "user", False) and not getattr(operation, "filters", False):
+            break
+    raise ValueError("put cache after decode, and before your own functions: those may be random, and are never cached")
 
 
 class Pipeline(torch.utils.data.IterableDataset[Any]):
@@ -215,12 +232,21 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         or webdataset's handlers and image specs. A pattern such as "*.jpg" names any number of fields. After `batch`,
         `bucket` or `pack_samples`, it decodes the samples of each batch.
         """
-        stage = Decode.build(handlers, decoders, only, allow_pickle, _policy(errors))
+        renames = (operation.names for operation in self._recipe.operations if isinstance(operation, Rename))
+        stage = Decode.build(handlers, decoders, only, allow_pickle, _policy(errors)).after(renames)
         last = self._recipe.operations[-1] if self._recipe.operations else None
         if not isinstance(last, Grouped):
             return self._then(stage)
         hoisted = (stage, last) if isinstance(last.step, Batch) else (last._replace(before=(*last.before, stage)),)
         return self._with((*self._recipe.operations[:-1], *hoisted), repr(stage))
+
+    def cache(self, size: int | str) -> "Pipeline":
+        """Keep up to `size` bytes of the images, sound and video that the `decode` before it makes, for all workers.
+
+        No batch changes: random decoders, your own functions and later stages all run anew each time.
+        """
+        operations = _with_cache(self._recipe.operations, parse_size(size, "size"))
+        return self._with(operations, f"cache({size!r})")
 
     def map(self, fn: Callable[..., Any], *, rng: bool = False, errors: str | None = None) -> "Pipeline":
         """Replace each item by `fn(item)`."""
@@ -366,9 +392,15 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         A batch is full at `size` items, or when its count times its largest cost would pass `budget`. Once `buffer`
         items wait, the fullest bucket goes early. `cost` and `key` run in the training process, so keep them cheap,
         and put `decode` after this stage. With `sync`, all ranks draw the same bucket at a step where they can.
+        `key` may be an `sf.image.AspectBuckets`.
         """
         if not (cost or key) or (budget is None and size is None) or not (budget is None or (cost and budget > 0)):
             raise ValueError("bucket needs cost= or key=, and size= or (with cost) a positive budget=")
+        source = self
+        label = f"bucket({name_of(cost or key)})"
+        if isinstance(key, AspectBuckets):
+            source = self._then(ChooseSize(key, self._recipe.source.limits), "aspects()")
+            key = bucket_number
         functions = [function and _function(function, "bucket") for function in (cost, key, collate)]
         kind = SyncedBucket if one_of(sync, "sync", (False, True)) else Bucket
         step = kind(
@@ -379,4 +411,5 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
             check_int(buffer, "buffer"),
             drop_last,
         )
-        return self._then(Grouped(step, Collate(functions[2])), f"bucket({name_of(cost or key)})")
+        grouped = Grouped(step, Collate(functions[2]))
+        return self._with((*source._recipe.operations, grouped), label)

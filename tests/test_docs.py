@@ -11,8 +11,9 @@ import pytest
 
 import shardflow as sf
 from shardflow.archive.zstandard import zstd
-from tests.support.data import jpeg, numbered, numbered_tars
+from tests.support.data import jpeg, numbered, numbered_tars, picture
 from tests.support.docs import blocks
+from tests.support.media import video
 from tests.support.minio import ROOT
 from tests.support.ranks import python, run
 from tests.support.tokens import text, tokenizer_folder
@@ -35,6 +36,8 @@ def workplace(tmp_path_factory, minio):
     numbered(root / "shards/web", 20, jsonl=lambda i: [{"text": f"document {i} {j}"} for j in range(20)])
     numbered(root / "shards/code", 20, txt=lambda i: f"print({i})")
     numbered(root / "shards/speech", 20, flac=lambda i: (np.zeros((1, 800 + i)), 800), json=lambda i: {"seconds": 1})
+    numbered(root / "shards/videos", 2, mp4=lambda i: video())
+    numbered(root / "shards/scenes", 4, jpg=jpeg, png=lambda i: picture(i, mode="P"), json=lambda i: [[1, 2, 30, 20]])
     numbered_tars(root / "plain", [2, 3])
     (root / "pairs.csv").write_text("id,path,caption\na,photos/train/0/0.jpg,a picture\n")
     numbered(root / "shards/pairs", 30, jpg=jpeg, txt=str, json=lambda i: {"width": 100 * i, "caption": "a photo"})
@@ -77,7 +80,7 @@ def test_links_lead_somewhere(page):
 
 
 def public_callables():
-    for owner in (sf, sf.image, sf.compat):
+    for owner in (sf, sf.image, sf.video, sf.audio, sf.compat):
         for value in (getattr(owner, name) for name in owner.__all__):
             members = vars(value).items() if inspect.isclass(value) and owner is sf else ()
             yield from (member for name, member in members if inspect.isfunction(member) and not name.startswith("_"))

@@ -24,6 +24,7 @@ import shardflow as sf
 from shardflow.archive.zstandard import zstd
 from tests.conftest import require
 from tests.support.data import jpeg, numbered, write_tar
+from tests.support.media import video
 from tests.support.minio import ROOT, free_port
 from tests.support.ranks import cli, python, run, torchrun, torchrun_command
 from tests.support.tokens import EOS, text, tokenizer_folder, trained
@@ -276,6 +277,20 @@ def test_speech(tmp_path):
     )
     first, *_, last = losses(torchrun(2, "examples/speech.py", tmp_path, "--batch-seconds", 2))
     assert last < first
+
+
+def test_video(tmp_path):
+    speeds = {"slow": video(20), "fast": video(20, size=(192, 128))}
+    tree(tmp_path / "videos", {f"{name}/{i}.mp4": data for name, data in speeds.items() for i in range(8)})
+    sf.write(tmp_path / "videos", tmp_path / "shards", labels="folders")
+    first, *_, last = losses(python("examples/video.py", tmp_path / "shards", "--frames", 4, "--size", 24))
+    assert last < first / 2
+
+
+def test_segmentation(tmp_path):
+    masks = [np.random.RandomState(i).randint(0, 3, (3, 4), np.uint8).repeat(16, 0).repeat(16, 1) for i in range(32)]
+    sf.write([{"jpg": 255 * np.eye(3, dtype=np.uint8)[mask], "png": mask} for mask in masks], tmp_path)
+    assert losses(python("examples/segmentation.py", tmp_path, "--classes", 3, "--size", 32))[-1] < 0.25
 
 
 def test_tabular(tmp_path):

@@ -39,6 +39,7 @@ from shardflow.errors import ShardflowError
 from shardflow.limits import DEFAULT_LIMITS
 from shardflow.plan.copies import UNIT
 from shardflow.plan.order import Order, Shuffling
+from tests.support.media import sampled_jpeg
 
 ROOT = Path(__file__).parents[1]
 OUT = ROOT / ".cache/fuzz"
@@ -287,6 +288,13 @@ def index_cases(rng):
             yield from view_case(Path(root), sound, rng)
 
 
+def any_crop(rng, width, height):
+    left, right = sorted(rng.choice([0, width, *(rng.uniform(0, width) for _ in "abcd")]) for _ in "ab")
+    top, bottom = sorted(rng.choice([0, height, *(rng.uniform(0, height) for _ in "abcd")]) for _ in "ab")
+    size = rng.choice([1, 8, rng.randint(1, 300)]), rng.choice([1, rng.randint(1, 100)])
+    return (left, top, right, bottom), rng.random() < 0.5, *size, rng.randrange(3)
+
+
 def jpeg_cases(rng):
     """No memory error, and both resize kernels give the same."""
     seeds = []
@@ -302,21 +310,19 @@ def jpeg_cases(rng):
         }
         image.save(buffer := io.BytesIO(), "JPEG", **options)
         seeds.append(buffer.getvalue())
+    seeds += [sampled_jpeg(across, down) for across, down in ((4, 2), (2, 4), (4, 1), (1, 4), (3, 1), (3, 2))]
     while True:
         data = rng.choice(seeds)
         yield (data := data if rng.random() < 0.2 else bytes(mutate(data, rng, rng.choice([None, 200]))))
         width, height = native.extension.measure(data) or (0, 0)
         if 0 < width * height <= 4_000_000:
-            (left, right), (top, bottom) = (
-                sorted(rng.choice([0, side, rng.uniform(0, side)]) for _ in "ab") for side in (width, height)
-            )
-            size = rng.choice([1, 8, rng.randint(1, 300)]), rng.choice([1, rng.randint(1, 100)])
-            outs, flip = [np.zeros(3 * size[0] * size[1], np.uint8) for _ in "ab"], rng.random() < 0.5
-            errors = [
-                native.extension.decode(((data, (left, top, right, bottom), flip, *size, out.ctypes.data),), simd)
-                for simd, out in enumerate(outs)
-            ]
-            assert errors[0] == errors[1] and np.array_equal(*outs)
+            crops = [any_crop(rng, width, height) for _ in range(rng.choice([1, 1, 2, 5]))]
+            results = []
+            for simd in (False, True):
+                outs = [np.zeros(3 * crop[2] * crop[3], np.uint8) for crop in crops]
+                job = data, tuple((*crop, out.ctypes.data) for crop, out in zip(crops, outs))
+                results.append((native.extension.decode((job,), simd), [out.tobytes() for out in outs]))
+            assert results[0] == results[1]
 
 
 def restart_under_sanitizer(folder):

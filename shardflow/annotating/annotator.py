@@ -21,6 +21,7 @@ from shardflow.catalog.reader import Reader
 from shardflow.errors import SampleError, ShardflowError
 from shardflow.errors import annotate as add_note
 from shardflow.execute.failures import check_total
+from shardflow.fields import base
 from shardflow.fields.encode import encode
 from shardflow.loader import Loader
 from shardflow.passes.caller import Asked
@@ -176,21 +177,29 @@ def _keys_in(batch: Any, known: Mapping[str, int]) -> list[str] | None:
     return None
 
 
+def _column(field: str, values: Any, count: int) -> Any:
+    length = None
+    if not isinstance(values, (str, bytes, Mapping)):
+        with contextlib.suppress(TypeError):
+            length = len(values)
+    if length != count:
+        given = f"a {type(values).__name__}" if length is None else f"{length:,} values"
+        raise ShardflowError(
+            f'fn gave {given} for "{field}", where the batch needs one for each of its {count:,} samples'
+        )
+    return values.detach().cpu() if isinstance(values, torch.Tensor) else values
+
+
 def _columns(result: Any, count: int) -> dict[str, Sequence[Any]]:
     if not isinstance(result, Mapping) or not result:
         raise TypeError(f'fn must return a dict such as {{"latent.npy": values}}, not {result!r:.80}')
     columns: dict[str, Any] = {}
     for field, values in result.items():
-        length = None
-        if not isinstance(values, (str, bytes, Mapping)):
-            with contextlib.suppress(TypeError):
-                length = len(values)
-        if length != count:
-            given = f"a {type(values).__name__}" if length is None else f"{length:,} values"
-            raise ShardflowError(
-                f'fn gave {given} for "{field}", where the batch needs one for each of its {count:,} samples'
-            )
-        columns[field_name(field)] = values.detach().cpu() if isinstance(values, torch.Tensor) else values
+        if isinstance(values, Mapping) and values and base.inner_extension(str(field)) in ("safetensors", "npz"):
+            values = [
+                dict(zip(values, each)) for each in zip(*(_column(field, part, count) for part in values.values()))
+            ]
+        columns[field_name(field)] = _column(field, values, count)
     if len(columns) < len(result):
         raise ShardflowError(f"two of fn's fields are the same in lower case: {', '.join(result)}")
     return columns

@@ -13,6 +13,8 @@ from shardflow.cli import token_sets
 from shardflow.cli.common import plural
 from shardflow.errors import Failure, NotFound, ShardError, printable
 from shardflow.fields import base
+from shardflow.fields.base import Simple
+from shardflow.fields.containers import refuse_cut
 from shardflow.fields.decode import NeedsPickle, decoder_for
 from shardflow.pools.threads import Report
 from shardflow.progress import progress
@@ -63,7 +65,8 @@ class _Check:
 
     def _undecodable(self, block: Block) -> Iterator[Failure]:
         for field in block.columns:
-            decoder = decoder_for(field)
+            # A video has no default decoder, and decoding all its frames would take too long.
+            decoder = Simple(refuse_cut) if base.extension(field) in base.VIDEO else decoder_for(field)
             for i, data in enumerate(block.column(field)):
                 if decoder and data is not None and i not in block.failures:
                     try:

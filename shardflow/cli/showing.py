@@ -17,7 +17,7 @@ from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.reader import Reader
 from shardflow.errors import SampleError, ShardflowError, printable
-from shardflow.fields import base, pillow
+from shardflow.fields import base, pillow, video
 from shardflow.fields.decode import decoder_for
 from shardflow.limits import format_size
 from shardflow.storage import urls
@@ -86,6 +86,8 @@ def _describe(field: str, data: bytes, shards: ShardSet) -> str:
         if base.extension(field) in base.IMAGE:
             image = pillow.open_image(data, shards.limits)
             return f"{image.format} image, {image.width} x {image.height}, {image.mode}"
+        if base.extension(field) in base.VIDEO:
+            return video.overview(data, 1, 1, shards.limits)[1]
         value: Any = decoder.one(data, 0, shards.limits) if decoder else data[:60]
     except Exception as error:
         return f"not decoded: {error}"
@@ -126,15 +128,25 @@ def refuse_large_sheet(samples: int) -> None:
         raise ShardflowError(f"these are {samples:,} samples, and a sheet holds {_MOST_ON_SHEET:,}; choose a --rank")
 
 
+def _picture(field: str, data: bytes, shards: ShardSet) -> Any:
+    """For a video, four frames in a square."""
+    if base.extension(field) in base.IMAGE:
+        return pillow.to_8_bits(pillow.open_image(data, shards.limits), "RGB")
+    frames, _ = video.overview(data, 4, _CELL // 2, shards.limits)
+    return Image.fromarray(np.vstack([np.hstack(frames[:2]), np.hstack(frames[2:])]))
+
+
 def draw_sheet(samples: list[tuple[dict[str, Any], ShardSet]], path: str) -> None:
     cells = [
         (sample, field, shards)
         for sample, shards in samples
         for field in _fields(sample)
-        if base.extension(field) in base.IMAGE
+        if base.extension(field) in (*base.IMAGE, *base.VIDEO)
     ]
     if not 0 < len(cells) <= _MOST_ON_SHEET:
         raise ShardflowError(f"these samples have {len(cells):,} images, and a sheet holds 1 to {_MOST_ON_SHEET:,}")
+    if any(base.extension(field) in base.VIDEO for _, field, _ in cells):
+        base.extra("av", "video", "drawing a video")
     across = math.ceil(math.sqrt(len(cells) * 1.5))
     sheet = Image.new(
         "RGB", (min(across, len(cells)) * _CELL, math.ceil(len(cells) / across) * (_CELL + _CAPTION)), "white"
@@ -147,7 +159,7 @@ def draw_sheet(samples: list[tuple[dict[str, Any], ShardSet]], path: str) -> Non
         )
         colour = "red"
         with contextlib.suppress(Exception):  # a bad image is worth seeing too
-            image = pillow.to_8_bits(pillow.open_image(sample[field], shards.limits), "RGB")
+            image = _picture(field, sample[field], shards)
             image = image.resize([max(1, length * side // max(image.size)) for length in image.size])
             sheet.paste(image, (left + (side - image.width) // 2, top + side - image.height))
             colour = "black"

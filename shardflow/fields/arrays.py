@@ -16,7 +16,7 @@ def to_array(value: Any) -> np.ndarray:
     """An array, a tensor or nested lists as an array with the same values."""
     if is_tensor(value):
         if value.dtype == sys.modules["torch"].bfloat16:
-            raise TypeError("NumPy has no bfloat16; convert it with .float() or .half(), or store it in a pth field")
+            raise TypeError("NumPy has no bfloat16; convert it with .float() or .half(), or use a safetensors field")
         return value.numpy(force=True)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError("a masked array would lose its mask; store .filled() and .mask as two fields")

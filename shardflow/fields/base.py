@@ -1,14 +1,17 @@
 """The shape of a built-in decoder, and the extensions that webdataset gave a meaning."""
 
 import importlib
-from collections.abc import Callable, Sequence
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from shardflow.errors import ShardflowError
-from shardflow.limits import Limits
+from shardflow.limits import DEFAULT_LIMITS, Limits
 
 Seeds = Sequence[int] | np.ndarray
 
@@ -19,6 +22,7 @@ MSGPACK = ("mp", "msg", "msgpack")
 TENBIN = ("ten", "tb", "tenbin")
 PICKLE = ("pkl", "pickle", "pyd")
 AUDIO = ("wav", "flac", "ogg", "mp3", "opus")
+VIDEO = ("mp4", "m4v", "mov", "mkv", "webm", "avi")
 COMPRESSED = ("gz", "zst")
 IMAGE = {
     **dict.fromkeys(("jpg", "jpeg", "jpe", "jfif", "img", "image"), "JPEG"),
@@ -55,12 +59,27 @@ def cause(error: Exception) -> str:
     return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
 
 
+def uniform(seed: int) -> Iterator[float]:
+    """Draws from 0 up to 1. Saved states pin them."""
+    return ((xxh3_64_intdigest(b"%d" % count, seed) >> 11) / 2**53 for count in itertools.count())
+
+
+def as_tensors(value: Any) -> Any:
+    """What a decoder with `tensors` has made, as it is handed out."""
+    import torch
+
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(as_tensors, value))
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
 class Decoder:
     """Turns a field's bytes into a value. Whatever it raises, other than a ShardflowError, means bad data."""
 
     tensors = False  # its arrays are to be handed out as tensors
     draws = False  # it uses its seeds
     objects = False  # its values stay a list in a batch
+    costly = False  # its values are worth keeping in a cache
 
     def one(self, data: bytes, seed: int, limits: Limits) -> Any:
         raise NotImplementedError
@@ -75,6 +94,21 @@ class Decoder:
                 values.append(None)
                 failed[i] = cause(error)
         return values, failed
+
+
+class Media(Decoder):
+    """A decoder that users make and name themselves."""
+
+    tensors = True
+    costly = True
+
+    def __call__(self, data: bytes) -> Any:
+        """Decode outside of `Pipeline.decode`. Randomness then comes from Python's global generator."""
+        return as_tensors(self.one(data, random.getrandbits(64), DEFAULT_LIMITS))
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={value!r}" for name, value in vars(self).items() if name != "draws")
+        return f"{type(self).__name__}({', '.join(settings)})"
 
 
 class Simple(Decoder):

@@ -22,16 +22,15 @@ import orjson
 from shardflow import native
 from shardflow.archive.slices import Slices
 from shardflow.errors import ShardflowError
-from shardflow.fields import base
+from shardflow.fields import audio, base
 from shardflow.fields.base import Decoder, Seeds, Simple
 from shardflow.fields.compressed import DEFLATE_RATIO, decompress, inner_field
 from shardflow.fields.images import Decode
-from shardflow.limits import DEFAULT_LIMITS, Limits, refusal
+from shardflow.limits import Limits, check_unpacked
 
 _DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
 _BOM = "\ufeff"
 _SHORT_TEXT = 500  # characters
-_RECORDING_RATIO = 512  # as float32, Opus at its lowest bit rate grows this much; silent FLAC grows far more
 _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
 
 
@@ -133,11 +132,6 @@ class _Npy(Decoder):
         return super().column(datas, seeds, limits)
 
 
-def _check_unpacked(size: int, limits: Limits) -> None:
-    if size > limits.unpacked:
-        raise ValueError(refusal(limits, "unpacked", f"it unpacks to {size:,} bytes"))
-
-
 def _unzip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
     """No more than the size that the member states. `ZipFile.read` unpacks all there is, and cuts it afterwards."""
     if member.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
@@ -170,7 +164,7 @@ class _Npz(Decoder):
     def one(self, data: bytes, seed: int, limits: Limits) -> Any:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()
-            _check_unpacked(sum(member.file_size for member in members), limits)
+            check_unpacked(sum(member.file_size for member in members), limits)
             return {
                 member.filename.removesuffix(".npy"): self._npy.one(_unzip(archive, member), seed, limits)
                 for member in members
@@ -204,7 +198,7 @@ class _Torch(Decoder):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 size = sum(member.file_size for member in archive.infolist())
             if size > len(data):
-                _check_unpacked(size, limits)
+                check_unpacked(size, limits)
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not self._allow_pickle)
 
 
@@ -233,23 +227,10 @@ def _cbor(data: bytes) -> Any:
     return base.extra("cbor2", "cbor", "decoding CBOR").loads(data)
 
 
-class _Audio(Decoder):
-    """A float32 waveform of shape [channels, frames], and its sample rate."""
+def _safetensors(data: bytes) -> Any:
+    import safetensors.torch
 
-    def one(self, data: bytes, seed: int, limits: Limits) -> Any:
-        import torch
-
-        soundfile = base.extra("soundfile", "audio", "decoding audio")
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            values = file.frames * file.channels
-            # Hours of real sound pass the default limit, so only a lowered one refuses them.
-            is_recording = 4 * values <= _RECORDING_RATIO * len(data) and limits.unpacked >= DEFAULT_LIMITS.unpacked
-            if values > len(data) and not is_recording:  # the member's limit bounds what is hardly compressed
-                _check_unpacked(4 * values, limits)
-            if file.seekable():
-                file.seek(0)  # as soundfile.read does
-            frames = file.read(file.frames, dtype="float32", always_2d=True)
-            return torch.from_numpy(np.ascontiguousarray(frames.T)), file.samplerate
+    return dict(sorted(safetensors.torch.load(data).items()))
 
 
 def _refuse_pickle(data: bytes) -> Any:
@@ -269,9 +250,10 @@ def decoder_for(field: str, allow_pickle: bool = False) -> Decoder | None:
         **dict.fromkeys(base.MSGPACK, Simple(_msgpack, objects=True)),
         **dict.fromkeys(base.TENBIN, Simple(_tenbin)),
         **dict.fromkeys(base.PICKLE, Simple(pickle.loads if allow_pickle else _refuse_pickle)),
-        **dict.fromkeys(base.AUDIO, _Audio()),
+        **dict.fromkeys(base.AUDIO, audio.Decode()),
         **dict.fromkeys(base.IMAGE, Decode()),
         "jsonl": Simple(_json_lines, objects=True),
+        "safetensors": Simple(_safetensors),
         "cbor": Simple(_cbor, objects=True),
         "npy": _Npy(allow_pickle),
         "npz": _Npz(allow_pickle),

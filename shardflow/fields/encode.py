@@ -147,6 +147,26 @@ def _torch(value: Any) -> bytes:
     return data
 
 
+def _safetensors(value: Any) -> bytes:
+    import safetensors.torch
+    import torch
+
+    if not hasattr(value, "items"):
+        raise TypeError(f'expected a dict of tensors, as in {{"latent": tensor}}, not {type(value).__name__}')
+    tensors = {}
+    for name, item in value.items():
+        tensor = _without_numpy(item if is_tensor(item) else to_array(item))
+        if not isinstance(name, str) or name == "__metadata__":
+            raise ValueError(f"{name!r} cannot name a tensor in a safetensors file; rename it")
+        if tensor.layout != torch.strided:
+            raise TypeError(f'"{name}" is a sparse tensor; use .to_dense(), or a pth field')
+        tensors[name] = tensor.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+    try:
+        return safetensors.torch.save(tensors)
+    except (KeyError, safetensors.SafetensorError) as error:
+        raise TypeError(f"safetensors has no such type ({error}); use a pth field") from None
+
+
 def _npy(value: Any) -> bytes:
     if isinstance(value, str):
         raise TypeError("expected an array or an npy file's bytes, not text; use a txt field for that")
@@ -199,6 +219,7 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "npy": _npy,
     "npz": _npz,
     "pth": _torch,
+    "safetensors": _safetensors,
 }
 
 

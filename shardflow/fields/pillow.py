@@ -1,7 +1,6 @@
 """Decoding images with Pillow, without touching its process-wide settings."""
 
 import io
-import math
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,9 @@ from PIL import Image
 
 from shardflow.limits import Limits, refusal
 
-Box = tuple[float, float, float, float]
-
 # Not every format that Pillow has: EPS, for one, runs Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+# The last two are there only if a plugin has been registered.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "JXL")
 _ORIENTATION = 0x0112
 _T = Image.Transpose
 _UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE}
@@ -40,7 +38,8 @@ def open_image(data: bytes, limits: Limits) -> Any:
             image = factory(io.BytesIO(data), "")
             check_pixels(*image.size, limits)
             return image
-    raise ValueError("it is not an image in a known format")
+    is_heic = data[4:8] == b"ftyp" and data[8:12] in (b"heic", b"heix", b"mif1")
+    raise ValueError("it is not an image in a known format" + "; for HEIC, register pillow-heif's opener" * is_heic)
 
 
 def is_rotated(image: Any) -> bool:
@@ -53,6 +52,14 @@ def orient(image: Any, exif: bool) -> Any:
         return image
     orientation = image.getexif()[_ORIENTATION]
     return image.transpose(_UPRIGHT[orientation if exif else _INVERSE.get(orientation, orientation)])
+
+
+def oriented_size(image: Any, exif: bool) -> tuple[int, int]:
+    """That of `orient`'s result. Other than a TIFF, it need not be loaded for this."""
+    if image.format == "TIFF":
+        return orient(image, exif).size
+    is_on_its_side = exif and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+    return image.size[::-1] if is_on_its_side else image.size
 
 
 def is_deep(image: Any) -> bool:
@@ -85,17 +92,3 @@ def whole(data: bytes, mode: str | None, exif: bool, limits: Limits) -> np.ndarr
         low = np.asarray(orient(again, exif))[..., low_bytes[1][: pixels.shape[2]]]
         pixels = pixels.astype(np.uint16) << 8 | low
     return np.array(pixels.transpose(2, 0, 1), np.uint8 if pixels.dtype == bool else None, order="C")
-
-
-def crop(image: Any, box: Box, flip: bool, out: np.ndarray) -> None:
-    """Resample `box` into `out`, which is uint8 CHW."""
-    height, width = out.shape[1:]
-    shrink = min((box[2] - box[0]) / width, (box[3] - box[1]) / height)
-    if shrink >= 2:
-        full = image.size
-        if draft := image.draft(None, (math.ceil(full[0] / shrink), math.ceil(full[1] / shrink))):
-            scale = draft[1][2] / full[0]
-            box = (box[0] * scale, box[1] * scale, box[2] * scale, box[3] * scale)
-    image = to_8_bits(image, "L" if image.mode == "L" else "RGB")
-    pixels = np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, box)))
-    out[:] = (pixels[:, ::-1] if flip else pixels).transpose(2, 0, 1)

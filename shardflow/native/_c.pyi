@@ -1,10 +1,13 @@
 def measure(data: bytes, /) -> tuple[int, int] | None:
     """Width and height of a complete JPEG that `decode` can turn into RGB, else None."""
 
-def decode(
-    jobs: tuple[tuple[bytes, tuple[float, float, float, float], bool, int, int, int], ...], simd: bool = True, /
-) -> list[str]:
-    """Run (data, box, flip, width, height, output address) jobs. Each gives an error message, or ""."""
+Crop = tuple[tuple[float, float, float, float], bool, int, int, int, int]
+
+def decode(jobs: tuple[tuple[bytes, tuple[Crop, ...]], ...], simd: bool = True, /) -> list[str]:
+    """Run (data, crops) jobs. Each gives an error message, or "".
+
+    A crop is (box, flip, width, height, filter, output address). The filters are bilinear, bicubic and nearest, from 0.
+    """
 
 def cut(buffers: list[bytes], spans: bytes, text: bool = False, /) -> list[bytes] | list[str]:
     """`buffers[i][low:high]` for each (i, low, high) of native int64 in `spans`; with `text`, decoded as UTF-8."""

@@ -9,12 +9,15 @@
 
 #include <jerror.h>
 
-#include "resize.h"
-
 /* A progressive file can ask for any number of passes over the image. */
 #define MAX_SCANS 500
 /* Chroma is smoothed from neighbouring pixels, so those at the edge of a crop come out differently. */
 #define MARGIN 4
+/* The least reduction that is left to a bicubic filter. fields/resampling.py has the same. */
+#define BICUBIC_GAP 2
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 typedef struct {
     struct jpeg_decompress_struct jpeg; /* first, since the callbacks cast it back */
@@ -22,7 +25,7 @@ typedef struct {
     struct jpeg_progress_mgr progress;
     jmp_buf escape;
     char message[JMSG_LENGTH_MAX];
-    Axis x, y;
+    int width, height;
     uint8_t *pixels;
 } Decoder;
 
@@ -62,8 +65,10 @@ static int guarded(Decoder *d, Job *job, void (*work)(Decoder *, Job *, int), in
         work(d, job, simd);
     }
     jpeg_destroy_decompress(&d->jpeg); /* not jpeg_finish_decompress: rows below the box stay unread */
-    axis_free(&d->x);
-    axis_free(&d->y);
+    for (int i = 0; i < job->count; i++) {
+        axis_free(&job->crops[i].x);
+        axis_free(&job->crops[i].y);
+    }
     free(d->pixels);
     return !d->message[0];
 }
@@ -77,61 +82,89 @@ static void read_size(Decoder *d, Job *job, int simd) {
     const uint8_t *end = job->data + job->length - 2, *scan = d->jpeg.src->next_input_byte;
     while (end >= scan && !(end[0] == 0xFF && end[1] == JPEG_EOI)) end--;
     if (end < scan) fail(d, "unfinished");
-    job->width = (int)d->jpeg.image_width;
-    job->height = (int)d->jpeg.image_height;
+    d->width = (int)d->jpeg.image_width;
+    d->height = (int)d->jpeg.image_height;
 }
 
-static void read_box(Decoder *d, Job *job, int simd) {
-    struct jpeg_decompress_struct *jpeg = &d->jpeg;
-    if (!(0 <= job->left && job->left < job->right && job->right <= jpeg->image_width && 0 <= job->top &&
-          job->top < job->bottom && job->bottom <= jpeg->image_height))
-        fail(d, "the box is outside the image");
-
+/* By how much libjpeg may scale down. Its filter is blunt, so a bicubic one must be left enough to do. */
+static int largest_shrink(const Crop *crop) {
+    double gap = crop->filter == BICUBIC ? 2 * BICUBIC_GAP : 2;
     int shrink = 1;
-    while (shrink < 8 && job->right - job->left >= 2.0 * shrink * job->width &&
-           job->bottom - job->top >= 2.0 * shrink * job->height)
+    while (crop->filter != NEAREST && shrink < 8 && crop->right - crop->left >= gap * shrink * crop->width &&
+           crop->bottom - crop->top >= gap * shrink * crop->height)
         shrink *= 2;
+    return shrink;
+}
+
+/* Before version 3, libjpeg-turbo leaves part of a cropped row unwritten where chroma is sampled 4x2 or 2x4. */
+static int can_crop_rows(const struct jpeg_decompress_struct *jpeg) {
+    return jpeg->max_h_samp_factor <= 2 && jpeg->max_v_samp_factor <= 2;
+}
+
+static void read_crops(Decoder *d, Job *job, int simd) {
+    struct jpeg_decompress_struct *jpeg = &d->jpeg;
+    Crop *crops = job->crops, *end = crops + job->count;
+    int shrink = 8;
+    for (Crop *c = crops; c < end; c++) {
+        if (!(0 <= c->left && c->left < c->right && c->right <= jpeg->image_width && 0 <= c->top &&
+              c->top < c->bottom && c->bottom <= jpeg->image_height))
+            fail(d, "the box is outside the image");
+        shrink = MIN(shrink, largest_shrink(c));
+    }
     jpeg->scale_num = 1;
     jpeg->scale_denom = shrink;
     jpeg->out_color_space = JCS_RGB;
     jpeg_start_decompress(jpeg);
 
-    int full = (int)jpeg->output_width;
-    if (!axis_init(&d->x, job->left / shrink, job->right / shrink, full, job->width, job->flip) ||
-        !axis_init(&d->y, job->top / shrink, job->bottom / shrink, (int)jpeg->output_height, job->height, 0))
-        fail(d, "out of memory");
+    int full_width = (int)jpeg->output_width, full_height = (int)jpeg->output_height;
+    int low = full_width, high = 0, top = full_height, bottom = 0; /* what any crop needs */
+    for (Crop *c = crops; c < end; c++) {
+        if (!axis_init(&c->x, c->left / shrink, c->right / shrink, full_width, c->width, c->flip, c->filter) ||
+            !axis_init(&c->y, c->top / shrink, c->bottom / shrink, full_height, c->height, 0, c->filter))
+            fail(d, "out of memory");
+        low = MIN(low, c->x.low);
+        high = MAX(high, c->x.high);
+        top = MIN(top, c->y.low);
+        bottom = MAX(bottom, c->y.high);
+    }
 
-    JDIMENSION left = d->x.low > MARGIN ? d->x.low - MARGIN : 0;
-    JDIMENSION width = (d->x.high + MARGIN < full ? d->x.high + MARGIN : full) - left;
-    jpeg_crop_scanline(jpeg, &left, &width); /* widens both to whole blocks */
+    JDIMENSION left = 0, width = full_width;
+    if (can_crop_rows(jpeg)) {
+        left = MAX(low - MARGIN, 0);
+        width = MIN(high + MARGIN, full_width) - left;
+        jpeg_crop_scanline(jpeg, &left, &width); /* widens both to whole blocks */
+    }
 
     size_t stride = ((size_t)3 * width + 63) & ~(size_t)63;
-    int rows = d->y.high - d->y.low;
+    int rows = bottom - top;
     d->pixels = malloc(stride * rows + RESIZE_SLACK);
     if (!d->pixels) fail(d, "out of memory");
-    if (d->y.low) jpeg_skip_scanlines(jpeg, d->y.low);
+    if (top) jpeg_skip_scanlines(jpeg, top);
     for (int done = 0; done < rows;) {
         JSAMPROW lines[16];
-        int wanted = rows - done < 16 ? rows - done : 16;
+        int wanted = MIN(rows - done, 16);
         for (int i = 0; i < wanted; i++) lines[i] = d->pixels + (done + i) * stride;
         int got = (int)jpeg_read_scanlines(jpeg, lines, wanted);
         if (!got) fail(d, "its data ends early");
         done += got;
     }
-    if (!resize(d->pixels + 3 * (d->x.low - left), stride, &d->x, &d->y, job->out, simd)) fail(d, "out of memory");
+    for (Crop *c = crops; c < end; c++) {
+        const uint8_t *source = d->pixels + (c->y.low - top) * stride + 3 * (c->x.low - left);
+        if (!resize(source, stride, &c->x, &c->y, c->out, simd)) fail(d, "out of memory");
+    }
 }
 
 int measure(const uint8_t *data, size_t length, int *width, int *height) {
     Decoder d;
     Job job = {.data = data, .length = length};
     if (!guarded(&d, &job, read_size, 0)) return 0;
-    *width = job.width;
-    *height = job.height;
+    *width = d.width;
+    *height = d.height;
     return 1;
 }
 
 void decode(Job *job, int simd) {
     Decoder d;
-    guarded(&d, job, read_box, simd);
+    guarded(&d, job, read_crops, simd);
     snprintf(job->error, sizeof job->error, "%s", d.message);
 }

@@ -5,12 +5,21 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "resize.h"
+
+typedef struct {
+    double left, top, right, bottom; /* the box, in pixels of the whole image */
+    int flip, width, height;
+    Filter filter;
+    uint8_t *out; /* 3 x height x width */
+    Axis x, y;    /* zeroed by the caller; `decode` makes and frees them */
+} Crop;
+
 typedef struct {
     const uint8_t *data;
     size_t length;
-    double left, top, right, bottom; /* the box, in pixels of the whole image */
-    int flip, width, height;
-    uint8_t *out;    /* 3 x height x width */
+    Crop *crops; /* all are made from one decode */
+    int count;
     char error[200]; /* empty after a success */
 } Job;
 

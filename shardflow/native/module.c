@@ -19,18 +19,36 @@ static PyObject *py_measure(PyObject *self, PyObject *args) {
     return Py_BuildValue("ii", width, height);
 }
 
+static int parse_crop(PyObject *item, Crop *crop) {
+    int filter;
+    unsigned long long out; /* an address: the limited API of Python 3.10 has no writable buffers */
+    if (!PyArg_ParseTuple(item, "(dddd)piiiK", &crop->left, &crop->top, &crop->right, &crop->bottom, &crop->flip,
+                          &crop->width, &crop->height, &filter, &out))
+        return 0;
+    if (crop->width < 1 || crop->height < 1 || filter < 0 || filter >= FILTERS) {
+        PyErr_SetString(PyExc_ValueError, "the output is empty, or there is no such filter");
+        return 0;
+    }
+    crop->filter = (Filter)filter;
+    crop->out = (uint8_t *)(uintptr_t)out;
+    return 1;
+}
+
+/* The caller frees `job->crops`, also after a failure. */
 static int parse_job(PyObject *item, Job *job) {
     Py_ssize_t length;
-    unsigned long long out; /* an address: the limited API of Python 3.10 has no writable buffers */
-    if (!PyArg_ParseTuple(item, "y#(dddd)piiK", &job->data, &length, &job->left, &job->top, &job->right,
-                          &job->bottom, &job->flip, &job->width, &job->height, &out))
-        return 0;
-    if (job->width < 1 || job->height < 1) {
-        PyErr_SetString(PyExc_ValueError, "the output is empty");
+    PyObject *crops;
+    if (!PyArg_ParseTuple(item, "y#O!", &job->data, &length, &PyTuple_Type, &crops)) return 0;
+    Py_ssize_t count = PyTuple_Size(crops);
+    if (count < 1 || count > INT_MAX) {
+        PyErr_SetString(PyExc_ValueError, "a job needs a crop");
         return 0;
     }
     job->length = length;
-    job->out = (uint8_t *)(uintptr_t)out;
+    job->count = (int)count;
+    if (!(job->crops = calloc(count, sizeof(Crop)))) return PyErr_NoMemory() != NULL;
+    for (int i = 0; i < job->count; i++)
+        if (!parse_crop(PyTuple_GetItem(crops, i), job->crops + i)) return 0;
     return 1;
 }
 
@@ -54,6 +72,7 @@ static PyObject *py_decode(PyObject *self, PyObject *args) {
             else Py_CLEAR(result);
         }
     }
+    for (Py_ssize_t i = 0; i < count; i++) free(jobs[i].crops);
     free(jobs);
     return result;
 }

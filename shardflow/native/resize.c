@@ -7,8 +7,16 @@
 #define BITS 14
 #define HALF (1 << (BITS - 1))
 
-int axis_init(Axis *axis, double from, double to, int extent, int size, int flip) {
-    double step = (to - from) / size, support = step > 1 ? step : 1;
+/* Never quite 0 for a triangle, so that the weights of a pixel at the very edge have a sum. */
+static double weight(Filter filter, double distance) {
+    if (filter != BICUBIC) return fmax(1 - distance, 1e-9);
+    if (distance < 1) return (1.5 * distance - 2.5) * distance * distance + 1;
+    return distance < 2 ? (((distance - 5) * distance + 8) * distance - 4) * -0.5 : 0;
+}
+
+int axis_init(Axis *axis, double from, double to, int extent, int size, int flip, Filter filter) {
+    double step = (to - from) / size, scale = step > 1 ? step : 1;
+    double support = filter == NEAREST ? 0.5 : filter == BICUBIC ? 2 * scale : scale;
     axis->size = size;
     axis->taps = ((int)ceil(2 * support) + 3) & ~3;
     axis->first = calloc(size, sizeof(int32_t));
@@ -16,17 +24,19 @@ int axis_init(Axis *axis, double from, double to, int extent, int size, int flip
     axis->weights = calloc((size_t)size * axis->taps, sizeof(int16_t));
     if (!axis->first || !axis->count || !axis->weights) return 0;
 
-    for (int i = 0; i < size; i++) {
+    double stepped = from + 0.5 * step; /* Pillow finds the nearest by adding up, which decides the ties */
+    for (int i = 0; i < size; i++, stepped += step) {
         double center = from + (i + 0.5) * step, total = 0, sum = 0;
-        int low = (int)fmin(fmax(floor(center - support + 0.5), 0), extent - 1);
+        int low = (int)fmin(fmax(floor(filter == NEAREST ? stepped : center - support + 0.5), 0), extent - 1);
         int high = (int)fmax(fmin(fmin(floor(center + support + 0.5), extent), low + axis->taps), low + 1);
+        if (filter == NEAREST) high = low + 1;
         int slot = flip ? size - 1 - i : i, given = 0;
         int16_t *weights = axis->weights + (size_t)slot * axis->taps;
-        for (int k = low; k < high; k++) total += fmax(1 - fabs(k + 0.5 - center) / support, 1e-9);
+        for (int k = low; k < high; k++) total += weight(filter, fabs(k + 0.5 - center) / scale);
         for (int k = low; k < high; k++) {
-            /* Rounding the running sum makes the weights add up to exactly one, so nothing overflows. */
-            sum += fmax(1 - fabs(k + 0.5 - center) / support, 1e-9);
-            int due = (int)(sum / total * (1 << BITS) + 0.5);
+            /* Rounding the running sum makes the weights add up to exactly one. */
+            sum += weight(filter, fabs(k + 0.5 - center) / scale);
+            int due = (int)floor(sum / total * (1 << BITS) + 0.5);
             weights[k - low] = (int16_t)(due - given);
             given = due;
         }
@@ -49,12 +59,15 @@ typedef void Down(const uint8_t *rows, size_t stride, const int16_t *weights, in
 /* Resample one row into three planes, from output pixel `i` on. */
 typedef void Across(const uint8_t *line, const Axis *x, int i, uint8_t *out, size_t plane);
 
+/* A bicubic filter overshoots. */
+static inline uint8_t clipped(int32_t sum) { return sum < 0 ? 0 : sum >> BITS > 255 ? 255 : (uint8_t)(sum >> BITS); }
+
 static void down_plain(const uint8_t *rows, size_t stride, const int16_t *weights, int count, uint8_t *line,
                        int bytes) {
     for (int i = 0; i < bytes; i++) {
         int32_t sum = HALF;
         for (int k = 0; k < count; k++) sum += rows[k * stride + i] * weights[k];
-        line[i] = (uint8_t)(sum >> BITS);
+        line[i] = clipped(sum);
     }
 }
 
@@ -65,7 +78,7 @@ static void across_plain(const uint8_t *line, const Axis *x, int i, uint8_t *out
         for (int c = 0; c < 3; c++) {
             int32_t sum = HALF;
             for (int k = 0; k < x->count[i]; k++) sum += pixel[3 * k + c] * weights[k];
-            out[c * plane + i] = (uint8_t)(sum >> BITS);
+            out[c * plane + i] = clipped(sum);
         }
     }
 }
@@ -140,16 +153,18 @@ AVX2 static void across_simd(const uint8_t *line, const Axis *axis, int i, uint8
 #define KERNEL "neon"
 #define HAVE_SIMD 1
 
+static inline int16x8_t eight_values(const uint8_t *bytes) { return vreinterpretq_s16_u16(vmovl_u8(vld1_u8(bytes))); }
+
 static void down_simd(const uint8_t *rows, size_t stride, const int16_t *weights, int count, uint8_t *line,
                       int bytes) {
     for (int i = 0; i < bytes; i += 8) {
-        uint32x4_t low = vdupq_n_u32(HALF), high = low;
+        int32x4_t low = vdupq_n_s32(HALF), high = low;
         for (int k = 0; k < count; k++) {
-            uint16x8_t row = vmovl_u8(vld1_u8(rows + k * stride + i));
-            low = vmlal_n_u16(low, vget_low_u16(row), (uint16_t)weights[k]);
-            high = vmlal_high_n_u16(high, row, (uint16_t)weights[k]);
+            int16x8_t row = eight_values(rows + k * stride + i);
+            low = vmlal_n_s16(low, vget_low_s16(row), weights[k]);
+            high = vmlal_high_n_s16(high, row, weights[k]);
         }
-        vst1_u8(line + i, vmovn_u16(vcombine_u16(vshrn_n_u32(low, BITS), vshrn_n_u32(high, BITS))));
+        vst1_u8(line + i, vqmovn_u16(vcombine_u16(vqshrun_n_s32(low, BITS), vqshrun_n_s32(high, BITS))));
     }
 }
 
@@ -158,10 +173,10 @@ static void across_simd(const uint8_t *line, const Axis *axis, int i, uint8_t *o
     for (; i < x.size; i++) {
         const uint8_t *pixel = line + 3 * x.first[i];
         const int16_t *weights = x.weights + (size_t)i * x.taps;
-        uint32x4_t sum = vdupq_n_u32(HALF);
+        int32x4_t sum = vdupq_n_s32(HALF);
         for (int k = 0; k < x.count[i]; k++)
-            sum = vmlal_n_u16(sum, vget_low_u16(vmovl_u8(vld1_u8(pixel + 3 * k))), (uint16_t)weights[k]);
-        uint16x4_t colours = vshrn_n_u32(sum, BITS);
+            sum = vmlal_n_s16(sum, vget_low_s16(eight_values(pixel + 3 * k)), weights[k]);
+        uint16x4_t colours = vmin_u16(vqshrun_n_s32(sum, BITS), vdup_n_u16(255));
         out[i] = (uint8_t)vget_lane_u16(colours, 0);
         out[plane + i] = (uint8_t)vget_lane_u16(colours, 1);
         out[2 * plane + i] = (uint8_t)vget_lane_u16(colours, 2);

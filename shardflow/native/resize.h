@@ -1,4 +1,4 @@
-/* Antialiased bilinear resampling from interleaved RGB to planar RGB. */
+/* Resampling from interleaved RGB to planar RGB, with Pillow's filters. */
 #ifndef SHARDFLOW_RESIZE_H
 #define SHARDFLOW_RESIZE_H
 
@@ -7,6 +7,8 @@
 
 /* The vector kernels may read this far past the last source pixel. */
 #define RESIZE_SLACK 64
+
+typedef enum { BILINEAR, BICUBIC, NEAREST, FILTERS } Filter;
 
 /* How each output pixel along one axis is mixed from `taps` consecutive source pixels. */
 typedef struct {
@@ -18,7 +20,7 @@ typedef struct {
 } Axis;
 
 /* Map [from, to) of an axis `extent` long onto `size` pixels. Returns 0 when out of memory. */
-int axis_init(Axis *axis, double from, double to, int extent, int size, int flip);
+int axis_init(Axis *axis, double from, double to, int extent, int size, int flip, Filter filter);
 void axis_free(Axis *axis);
 
 /* `source` points at pixel (x->low, y->low). Every kernel gives the same bytes. Returns 0 when out of memory. */

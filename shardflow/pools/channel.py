@@ -43,6 +43,12 @@ def forget_classes() -> None:
     _complete_classes.clear()
 
 
+def _as_bfloat16(bits: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(bits).view(torch.bfloat16)
+
+
 class _Pickler(cloudpickle.Pickler):
     """cloudpickle, with cheap tensors, and with classes that come back as they were."""
 
@@ -52,6 +58,8 @@ class _Pickler(cloudpickle.Pickler):
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor:
             try:  # torch's own pickling is slow, and sends a view's whole storage
+                if value.dtype == torch.bfloat16 and not value.requires_grad:
+                    return _as_bfloat16, (np.require(value.view(torch.int16).numpy(), requirements=["C", "W"]),)
                 return torch.from_numpy, (np.require(value.numpy(), requirements=["C", "W"]),)
             except (TypeError, RuntimeError):
                 pass

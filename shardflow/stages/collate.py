@@ -147,6 +147,9 @@ class _Padder(_Collator):
             values = [np.array(value, None if value else np.int64) for value in values]
         if not values or not all(_is_array(value) and value.ndim for value in values):
             return super().collate(column, path)
+        if all(value.dtype == torch.bfloat16 for value in values):  # NumPy lacks it, and float32 holds it exactly
+            batch, counts = self.collate([value.float() for value in values], path)
+            return batch.bfloat16(), counts
         arrays = [value.numpy(force=True) if isinstance(value, torch.Tensor) else value for value in values]
         axis = self.dim % arrays[0].ndim
         _require_alike([(*a.shape[:axis], "any", *a.shape[axis + 1 :]) for a in arrays], path, "shapes")

@@ -2,12 +2,12 @@
 
 import fnmatch
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from shardflow.archive.grouping import find_field
 from shardflow.archive.slices import Slices
@@ -15,9 +15,14 @@ from shardflow.batches import columns
 from shardflow.batches.columns import Column, Objects, Stack
 from shardflow.catalog.dataset import field_names
 from shardflow.errors import ShardflowError
-from shardflow.fields.base import COMPRESSED, Decoder, extension
+from shardflow.fields.aspects import BUCKET, AspectBuckets
+from shardflow.fields.base import COMPRESSED, Decoder, as_tensors, extension
+from shardflow.fields.cached import Cached, can_be_cached
 from shardflow.fields.compressed import decompress, inner_field
+from shardflow.fields.crops import Crop, other_seed
 from shardflow.fields.decode import decoder_for
+from shardflow.fields.followers import Follower, Following
+from shardflow.fields.images import ImageDecoder
 from shardflow.graph.segment import (
     Bad,
     Context,
@@ -28,6 +33,7 @@ from shardflow.graph.segment import (
     missing_field,
     name_of,
 )
+from shardflow.pools.shared_store import SharedStore
 
 Raw = list[bytes] | Slices
 Handler = Callable[[str, bytes], Any]
@@ -41,6 +47,8 @@ class Decode(Stage):
     allow_pickle: bool
     errors: str | None = None
     marks: bool = False  # a built-in collate follows, so JSON is marked to stay a list
+    copies: dict[str, int] = field(default_factory=dict)  # fields that hold one file, and so need draws of their own
+    store: SharedStore | None = None  # for what it has decoded
     heavy = True
 
     @staticmethod
@@ -57,23 +65,47 @@ class Decode(Stage):
                 decoders |= argument
             else:
                 handlers.append(_handler(argument))
-        for field, decoder in decoders.items():
+        for name, decoder in decoders.items():
             if isinstance(decoder, str):
-                decoders[field] = decoder_for(decoder, allow_pickle)
-                if not decoders[field]:
-                    raise ValueError(f"decode({field}={decoder!r}): no decoder has that extension")
+                decoders[name] = decoder_for(decoder, allow_pickle)
+                if not decoders[name]:
+                    raise ValueError(f"decode({name}={decoder!r}): no decoder has that extension")
+            elif isinstance(decoder, Follower):
+                _check_leader(name, decoder, decoders)
             elif decoder is not None and not callable(decoder):
                 raise TypeError(
-                    f"decode({field}=...) takes a function of the bytes, an extension or None, not {decoder!r}"
+                    f"decode({name}=...) takes a function of the bytes, an extension or None, not {decoder!r}"
                 )
         return Decode(decoders, handlers, None if only is None else frozenset(field_names(only)), allow_pickle, errors)
 
     def __post_init__(self) -> None:
-        self.user = bool(self.handlers) or any(d and not isinstance(d, Decoder) for d in self.decoders.values())
+        self.user = bool(self.handlers) or any(
+            d and not isinstance(d, (Decoder, Follower)) for d in self.decoders.values()
+        )
         self.draws = any(isinstance(d, Decoder) and d.draws for d in self.decoders.values())
 
+    def after(self, renames: Iterable[Mapping[str, str]]) -> "Decode":
+        """Fields of a sample share their draws. For copies of one image at one size, that would make equal views."""
+        copies = {}
+        for names in renames:
+            seen: Counter[Any] = Counter()
+            for new, old in names.items():
+                if isinstance(crop := self.decoders.get(new), Crop):
+                    copies[new] = seen[old, crop.size, crop.mode]
+                    seen[old, crop.size, crop.mode] += 1
+        return replace(self, copies=copies)
+
+    def cached(self, size: int) -> "Decode":
+        decoders = [decoder for decoder in self.decoders.values() if decoder]
+        if self.handlers or (decoders and not any(map(can_be_cached, decoders))):
+            raise ValueError(
+                f"cache keeps what the built-in decoders of images, sound and video make, unless they are random, and "
+                f"{self!r} names none such; cache_dir= keeps a copy of remote files"
+            )
+        return replace(self, store=SharedStore(size))
+
     def __repr__(self) -> str:
-        named = [f"{field}={decoder and name_of(decoder)}" for field, decoder in self.decoders.items()]
+        named = [f"{name}={decoder and name_of(decoder)}" for name, decoder in self.decoders.items()]
         return f"decode({', '.join([*map(name_of, self.handlers), *named])})"
 
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
@@ -88,8 +120,16 @@ class Decode(Stage):
         # Some may be optional, but not all. A pattern stands for any number, and so for none.
         if wanted and not any("*" in spec or find_field(spec, fields) for spec in wanted):
             return all_bad(context, missing_field(";".join(wanted), fields))
+        if BUCKET in fields and any(isinstance(decoder, AspectBuckets) for decoder in named.values()):
+            number, *others = set(columns.rows(fields[BUCKET]))
+            if others:
+                return self._one_by_one(fields, context)
+            named = {
+                name: each.crops[number] if isinstance(each, AspectBuckets) else each for name, each in named.items()
+            }
+        stored = dict(fields)
         removed: Removed = {}
-        for name, column in fields.items():
+        for name, column in stored.items():
             if name not in named and (not isinstance(name, str) or (only is not None and name not in only)):
                 continue
             if name.startswith("__") or not isinstance(column, (list, Slices)) or type(column) is Objects:
@@ -98,14 +138,42 @@ class Decode(Stage):
                 continue  # decoded already
             # Samples from different sources of a mix may differ in that.
             raw = None if len(kinds) == 1 else [i for i, value in enumerate(column) if type(value) is bytes]
+            own_named = named
+            own_context = self._with_own_draws(name, context)
+            if isinstance(follower := named.get(name), Follower):
+                if not (leader := find_field(follower.of, stored)):
+                    return all_bad(context, missing_field(follower.of, stored))
+                images = columns.rows(stored[leader] if raw is None else columns.select(stored[leader], raw))
+                own_named = {name: Following(follower, name, named[leader], images)}
+                own_context = self._with_own_draws(leader, context)
             if raw is None:
-                fields[name], failed = self._field(name, named, column, context)
+                fields[name], failed = self._field(name, own_named, column, own_context)
             else:
-                values, failed = self._field(name, named, [column[i] for i in raw], context.select(raw))
+                values, failed = self._field(name, own_named, [column[i] for i in raw], own_context.select(raw))
                 decoded, failed = dict(zip(raw, columns.rows(values))), {raw[i]: bad for i, bad in failed.items()}
                 fields[name] = [decoded.get(i, value) for i, value in enumerate(column)]
-            removed = failed | removed
+            removed = removed | failed if name in self._leaders(stored) else failed | removed
         return columns.dicts(fields), removed
+
+    def _leaders(self, fields: Mapping[Any, Column]) -> list[str | None]:
+        """A bad image is the cause of its followers' failures."""
+        return [find_field(each.of, fields) for each in self.decoders.values() if isinstance(each, Follower)]
+
+    def _one_by_one(self, fields: dict[Any, Column], context: Context) -> tuple[Column, Removed]:
+        samples = []
+        removed: Removed = {}
+        for i, sample in enumerate(columns.rows(columns.dicts(fields))):
+            decoded, failed = self._apply({name: [value] for name, value in sample.items()}, context.select([i]))
+            samples += columns.rows(decoded)
+            removed |= {i: failed[0]} if failed else {}
+        return samples, removed
+
+    def _with_own_draws(self, name: str, context: Context) -> Context:
+        if not (number := self.copies.get(name)):
+            return context
+        return replace(
+            context, seeds=np.array([other_seed(seed, number) for seed in context.seeds.tolist()], np.uint64)
+        )
 
     def _field(self, name: str, named: dict[str, Any], datas: Raw, context: Context) -> tuple[Column, Removed]:
         if name not in named and self.handlers:
@@ -118,6 +186,8 @@ class Decode(Stage):
         return self._built_in(name, decoder, datas, context)
 
     def _built_in(self, name: str, decoder: Decoder, datas: Raw, context: Context) -> tuple[Column, Removed]:
+        if self.store and can_be_cached(decoder):
+            decoder = Cached(decoder, self.store)
         try:
             values, failed = decoder.column(datas, context.seeds, context.limits)
         except ShardflowError as error:
@@ -125,8 +195,8 @@ class Decode(Stage):
         if isinstance(values, np.ndarray):
             values = Stack(values, decoder.tensors)
         elif decoder.tensors:
-            values = [value if value is None else torch.from_numpy(value) for value in values]
-        elif decoder.objects and self.marks:
+            values = list(map(as_tensors, values))
+        if decoder.objects and self.marks:
             values = Objects(values)
         return values, {i: Bad(name, cause) for i, cause in failed.items()}
 
@@ -158,6 +228,16 @@ class Decode(Stage):
         return None
 
 
+def _check_leader(name: str, follower: Follower, decoders: Mapping[str, Any]) -> None:
+    for leader in follower.of.split(";"):
+        specs = [spec for spec in decoders if leader in spec.split(";")]
+        if not specs or not all(isinstance(decoders[spec], ImageDecoder) for spec in specs):
+            raise ValueError(
+                f'decode({name}={follower!r}) follows the field "{leader}", so the same decode must give that one of '
+                "sf.image's crops, or sf.image.Decode()"
+            )
+
+
 def _matching(spec: str, fields: Iterable[Any]) -> list[str]:
     patterns = [pattern for pattern in spec.split(";") if "*" in pattern]
     names = [name for name in fields if isinstance(name, str)]
@@ -165,7 +245,7 @@ def _matching(spec: str, fields: Iterable[Any]) -> list[str]:
 
 
 def _handler(argument: Any) -> Handler:
-    if isinstance(argument, Decoder):
+    if isinstance(argument, (Decoder, Follower)):
         raise TypeError(f"name the field to decode, as in decode(jpg={type(argument).__name__}(...))")
     if isinstance(argument, str):
         from webdataset import autodecode

@@ -11,7 +11,7 @@ from PIL import Image, ImageFile, ImageOps
 
 import shardflow as sf
 from shardflow import native
-from shardflow.fields import images
+from shardflow.fields import images, resampling
 from tests.support.data import jpeg, numbered, picture, saved
 
 SIZE = (301, 203)
@@ -72,12 +72,15 @@ def test_any_box_equals_the_plain_kernel_and_is_close_to_pillow(extension, data)
     flip, noise = data.draw(st.booleans()), np.random.RandomState(0).randint(0, 256, (height, width, 3), np.uint8)
     options = {"subsampling": data.draw(st.integers(0, 2)), "progressive": data.draw(st.booleans())}
     file, outs = saved(Image.fromarray(noise), **options), np.empty((2, 3, out_height, out_width), np.uint8)
+    number, interpolation = data.draw(st.sampled_from(list(enumerate(resampling.FILTERS.values()))))
     for simd, out in enumerate(outs):
-        assert extension.decode(((file, box, flip, out_width, out_height, out.ctypes.data),), simd) == [""]
+        assert extension.decode(((file, ((box, flip, out_width, out_height, number, out.ctypes.data),)),), simd) == [""]
     assert np.array_equal(*outs)
     if box[2] - left < 2 * out_width or box[3] - top < 2 * out_height:  # so that it was decoded at full scale
-        expected = chw(rgb(file).resize((out_width, out_height), Image.Resampling.BILINEAR, box))
-        assert np.abs(outs[0] - (expected[..., ::-1] if flip else expected)).max() <= 2
+        expected = chw(rgb(file).resize((out_width, out_height), interpolation, box))
+        errors = np.abs(outs[0] - (expected[..., ::-1] if flip else expected))
+        # Pillow filters across and then down, so a bicubic overshoot is clipped in the other pass.
+        assert errors.mean() <= 1 + 30 / errors.size if interpolation == Image.Resampling.BICUBIC else errors.max() <= 2
 
 
 def test_random_crops_are_drawn_as_torchvision_draws_them():

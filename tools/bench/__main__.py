@@ -9,10 +9,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CONTESTS = ["photos", "records", "tokens", "writing", "remote"]
-CASES = [*CONTESTS, "behaviour", "runtime", "views", "lanes", "language"]
+CASES = [*CONTESTS, "behaviour", "runtime", "views", "lanes", "language", "decoders"]
 _NEEDED_WITHOUT_PEERS = ["torch", "webdataset", "psutil", "orjson", "msgpack", "s3fs", "setuptools"]
 _NEEDED_FOR_VIEWS = ["duckdb", "pyarrow"]
 _NEEDED_FOR_LANGUAGE = ["litdata", "pyarrow", "tokenizers"]
+_NEEDED_FOR_DECODERS = ["torchvision", "av", "torchcodec", "decord"]
 
 
 def _parse():
@@ -28,7 +29,8 @@ def _parse():
         default="",
         metavar="PATTERN",
         help="only the contenders whose name matches; of views, only such parts: bytes, local, remote, tables, "
-        "opening; of lanes: rates, bytes, mixing, seeking; of language: size, rows, blend, tokenizing",
+        "opening; of lanes: rates, bytes, mixing, seeking; of language: size, rows, blend, tokenizing; "
+        "of decoders: timm, dino, video",
     )
     parser.add_argument(
         "--keys",
@@ -50,6 +52,7 @@ def _parse():
 def _can_run_here(options):
     needed = _NEEDED_WITHOUT_PEERS + (_NEEDED_FOR_VIEWS if "views" in options.cases else [])
     needed += _NEEDED_FOR_LANGUAGE if "language" in options.cases else []
+    needed += _NEEDED_FOR_DECODERS if "decoders" in options.cases else []
     if not all(map(importlib.util.find_spec, needed)):
         return False
     from tools.bench import contenders

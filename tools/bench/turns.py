@@ -53,10 +53,18 @@ def _cpu_seconds():
 
 
 def _contend(case, name, root, report):
-    from tools.bench import contenders, data, lane_contenders, language_contenders, view_contenders, work
+    from tools.bench import (
+        contenders,
+        data,
+        decoder_contenders,
+        lane_contenders,
+        language_contenders,
+        view_contenders,
+        work,
+    )
 
     cases = contenders.CASES | view_contenders.CASES | lane_contenders.CASES | language_contenders.CASES
-    workload, entrants = cases[case]
+    workload, entrants = (cases | decoder_contenders.CASES)[case]
     started, cpu = time.perf_counter(), _cpu_seconds()
     one_pass = entrants[name](workload, root / workload)
     while True:

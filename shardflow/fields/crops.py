@@ -1,0 +1,163 @@
+"""The decoders that keep a part of an image, at a fixed size."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from shardflow.fields.base import Seeds, uniform
+from shardflow.fields.images import Cutting
+from shardflow.fields.resampling import FILTERS, Box, Cut
+from shardflow.limits import Limits, check_int, one_of
+
+Size = int | Sequence[int]
+Background = int | Sequence[int] | None
+
+
+def check_size(size: Size) -> tuple[int, int]:
+    height, width = size if isinstance(size, Sequence) else (size, size)
+    return check_int(height, "size"), check_int(width, "size")
+
+
+def other_seed(seed: int, number: int) -> int:
+    """For draws that are independent of those of `seed`, unless `number` is 0."""
+    return xxh3_64_intdigest(b"view %d" % number, seed) if number else seed
+
+
+class Crop(Cutting):
+    """One cut."""
+
+    def __init__(self, size: Size, interpolation: str, mode: str | None, background: Background, exif: bool) -> None:
+        self.size = check_size(size)
+        self.interpolation = one_of(interpolation, "interpolation", tuple(FILTERS))
+        super().__init__(mode, background, exif)
+
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        return [self.size]
+
+    def _choose(self, width: int, height: int, seed: int) -> tuple[Box, bool]:
+        """The box to keep, and whether to mirror it."""
+        raise NotImplementedError
+
+    def cuts(self, width: int, height: int, seed: int) -> list[Cut]:
+        return [Cut(*self._choose(width, height, seed), self.size, self.interpolation)]
+
+    def one(self, data: bytes, seed: int, limits: Limits) -> np.ndarray:
+        return self._all(data, seed, limits)[0]
+
+    def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
+        if self.mode is None:
+            return super().column(datas, seeds, limits)
+        stacks, failed = self._stacks(datas, seeds, limits)
+        return stacks[0], failed
+
+
+class RandomResizedCrop(Crop):
+    """Decode a random part of an image and resize it to `size` (a side, or height and width), as uint8 RGB, CHW.
+
+    The part is drawn as torchvision draws it: a share of the area within `scale`, with an aspect within `ratio`.
+    `flip` mirrors half of the images. `interpolation` is "bilinear", "bicubic" or "nearest". `mode`, `background` and
+    `exif` are as for `Decode`.
+    """
+
+    draws = True
+
+    def __init__(
+        self,
+        size: Size,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: bool = False,
+        *,
+        interpolation: str = "bilinear",
+        mode: str | None = "RGB",
+        background: Background = None,
+        exif: bool = False,
+    ) -> None:
+        super().__init__(size, interpolation, mode, background, exif)
+        for name, (low, high) in (("scale", scale), ("ratio", ratio)):
+            if not 0 < low <= high:
+                raise ValueError(f"{name} must be (low, high) with 0 < low <= high, not {(low, high)}")
+        self.scale = scale
+        self.ratio = ratio
+        self.flip = one_of(flip, "flip", (False, True))
+
+    def _choose(self, width: int, height: int, seed: int) -> tuple[Box, bool]:
+        draws = uniform(seed)
+        flip = next(draws) < 0.5 and self.flip
+        for _ in range(10):
+            area = width * height * (self.scale[0] + (self.scale[1] - self.scale[0]) * next(draws))
+            aspect = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** next(draws)
+            w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if 0 < w <= width and 0 < h <= height:
+                left, top = int(next(draws) * (width - w + 1)), int(next(draws) * (height - h + 1))
+                return (left, top, left + w, top + h), flip
+        w = max(1, min(width, round(height * self.ratio[1])))
+        h = max(1, min(height, round(width / self.ratio[0])))
+        left, top = (width - w) // 2, (height - h) // 2
+        return (left, top, left + w, top + h), flip
+
+
+class CenterCrop(Crop):
+    """Scale the shorter side to `resize` and keep the middle `size` pixels, as uint8 RGB, CHW.
+
+    Without `resize` the image is scaled until it just covers `size`. The other options are as for `RandomResizedCrop`.
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        resize: int | None = None,
+        *,
+        interpolation: str = "bilinear",
+        mode: str | None = "RGB",
+        background: Background = None,
+        exif: bool = False,
+    ) -> None:
+        super().__init__(size, interpolation, mode, background, exif)
+        self.resize = None if resize is None else check_int(resize, "resize", max(self.size))
+
+    def _choose(self, width: int, height: int, seed: int) -> tuple[Box, bool]:
+        h, w = self.size
+        side, of = (w, width) if w * height >= h * width else (h, height)
+        if self.resize:
+            side, of = self.resize, min(width, height)
+        # Whole pixels of the scaled image, rounded as torchvision rounds them.
+        across, down = side * width // of, side * height // of
+        left, top = round((across - w) / 2), round((down - h) / 2)
+        return (
+            left * width / across,
+            top * height / down,
+            (left + w) * width / across,
+            (top + h) * height / down,
+        ), False
+
+
+class Views(Cutting):
+    """A list of independent crops from one decode: `Views([large] * 2 + [small] * 8)`.
+
+    In a batch it is a list with a tensor for each crop. The crops must agree in `mode`, `background` and `exif`.
+    """
+
+    def __init__(self, crops: Sequence[Crop]) -> None:
+        if not isinstance(crops, Sequence) or not crops or not all(isinstance(crop, Crop) for crop in crops):
+            raise TypeError("Views takes a list of sf.image.RandomResizedCrop or sf.image.CenterCrop")
+        kind, *others = {(crop.mode, crop.background, crop.exif) for crop in crops}
+        if others:
+            raise ValueError("the crops of Views come from one decode, so they need one mode, background and exif")
+        super().__init__(*kind)
+        self.crops = list(crops)
+        self.draws = any(crop.draws for crop in crops)
+
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        return [crop.size for crop in self.crops]
+
+    def cuts(self, width: int, height: int, seed: int) -> list[Cut]:
+        return [crop.cuts(width, height, other_seed(seed, number))[0] for number, crop in enumerate(self.crops)]
+
+    def one(self, data: bytes, seed: int, limits: Limits) -> list[np.ndarray]:
+        return self._all(data, seed, limits)
