@@ -3,7 +3,7 @@ BIN := .venv/bin
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 SOURCES := pyproject.toml setup.py $(wildcard shardflow/native/*.[ch])
 
-.PHONY: demo test test-gpu lint bench bench-gpu dist minio ffmpeg
+.PHONY: demo test test-gpu lint bench bench-gpu dist minio
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -20,7 +20,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev minio ffmpeg
+bench: .venv/.dev minio
 	$(BIN)/python -m tools.bench $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
 
 bench-gpu: .venv/.core
@@ -51,10 +51,4 @@ minio:
 ifneq ($(CONDA),)
 	test -x .cache/tools/bin/minio || \
 		$(CONDA) create -y -q -p $(CURDIR)/.cache/tools --override-channels -c conda-forge minio-server docker-compose
-endif
-
-# For torchcodec, a peer in the benchmark.
-ffmpeg:
-ifneq ($(CONDA),)
-	test -d .cache/ffmpeg || $(CONDA) create -y -q -p $(CURDIR)/.cache/ffmpeg --override-channels -c conda-forge ffmpeg=8
 endif

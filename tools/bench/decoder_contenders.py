@@ -1,6 +1,5 @@
 """The contenders of the decoders case: timm's recipe, DINO's crops, and clips of video."""
 
-import ctypes
 import functools
 import io
 import random
@@ -15,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 import shardflow as sf
 from tools.bench import data, peers, videos
 from tools.bench.contenders import OURS, WEBDATASET, Done
-from tools.bench.packages import ROOT
 from tools.bench.work import Photos
 
 THROUGH_PILLOW = "shardflow, RandAugment on Pillow images"
@@ -104,15 +102,7 @@ def _numbers(total):
     return list(range(start, start + _FRAMES * _STRIDE, _STRIDE))
 
 
-@functools.cache
-def _load_ffmpeg():
-    """torchcodec brings none. `make bench` fetches these; without them it looks for the system's."""
-    for path in sorted((ROOT / ".cache/ffmpeg/lib").glob("libavdevice.so.*"))[:1]:
-        ctypes.CDLL(str(path))
-
-
 def _torchcodec(path):
-    _load_ffmpeg()
     from torchcodec.decoders import VideoDecoder
     from torchcodec.transforms import Resize
 

@@ -25,6 +25,7 @@ def measure(options, interpreters):
         workload, names = CASES[case]
         if workload == videos.WORKLOAD:
             videos.build(options.folder / workload, options.folder / "photos/shards")
+            videos.lend_ffmpeg(options.folder / "ffmpeg")
         entries = [(name, tree.package) for name in names]
         results = turns.run_case(case, workload, entries, options.folder, options.passes)[tree.package.name]
         for what, name, against, target in _TARGETS[case]:

@@ -1,8 +1,11 @@
 """The videos workload: ten seconds of 720p H.264 with x264's default structure, made by panning over the photos."""
 
 import io
+import os
+import re
 import shutil
 import sys
+from pathlib import Path
 
 from PIL import Image
 
@@ -29,6 +32,19 @@ def _encode(photos, path):
                 box = 1.5 * step, 0.7 * step, 1280 + 2.8 * step, 720 + 1.4 * step
                 output.mux(stream.encode(av.VideoFrame.from_image(scene.resize(_SIZE, Image.Resampling.BILINEAR, box))))
         output.mux(stream.encode())
+
+
+def lend_ffmpeg(folder):
+    """torchcodec brings none. Processes that start from now on find PyAV's under the usual names."""
+    import av
+
+    bundled = Path(av.__file__).parents[1] / "av.libs"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for path in [*bundled.glob("libav*"), *bundled.glob("libsw*")]:
+        (folder / re.sub(r"-\w+(\.so\.\d+).*", r"\1", path.name)).symlink_to(path)
+    paths = [folder, bundled, os.environ.get("LD_LIBRARY_PATH")]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(str(path) for path in paths if path)
 
 
 def build(root, photo_shards):
