@@ -16,7 +16,7 @@ FILTERS = {
     "nearest": Image.Resampling.NEAREST,
 }
 # The least reduction that is left to each filter, where a JPEG is decoded at a smaller scale.
-_GAPS = {"bilinear": 1, "bicubic": 2, "nearest": math.inf}
+_GAPS = {"bilinear": 1, "bicubic": 3, "nearest": math.inf}
 
 
 class Cut(NamedTuple):

@@ -14,7 +14,7 @@
 /* Chroma is smoothed from neighbouring pixels, so those at the edge of a crop come out differently. */
 #define MARGIN 4
 /* The least reduction that is left to a bicubic filter. fields/resampling.py has the same. */
-#define BICUBIC_GAP 2
+#define BICUBIC_GAP 3
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
