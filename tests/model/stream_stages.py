@@ -4,6 +4,7 @@ import math
 
 from torch.utils.data import default_collate
 
+import shardflow as sf
 from tests.model.data import children, scatter
 from tests.model.stage import ANY_SHAPE, Stage
 
@@ -97,20 +98,32 @@ class Unbatch(Stage):
         stream.width = 1
 
 
-class Bucket(Stage):
-    """Three buckets, by key or by cost."""
+def _dimensions(sample):
+    return 1 + scatter(sample["cls"], 0) % 3, 1
 
-    by_cost: bool
+
+def _without_bucket(samples):
+    """Or the sources of a mix would differ in their fields."""
+    return {name: values for name, values in default_collate(samples).items() if name != "__bucket__"}
+
+
+class Bucket(Stage):
+    """Three buckets."""
+
+    by: str
     size: int
     buffer: int
     drop_last: bool
     sync: bool
     weight = 1.5
-    choices = ((False, True), (2, 5), (4, 20), (False, False, False, True), (False, False, True))
+    choices = (("key", "cost", "aspect"), (2, 5), (4, 20), (False, False, False, True), (False, False, True))
 
     def build(self, pipe, batch_size):
         options = {"buffer": self.buffer, "drop_last": self.drop_last, "sync": self.sync}
-        if self.by_cost:
+        if self.by == "aspect":
+            buckets = sf.image.AspectBuckets([(1, 1), (1, 2), (1, 3)], dimensions=_dimensions)
+            return pipe.bucket(key=buckets, size=self.size, collate=_without_bucket, **options)
+        if self.by == "cost":
             return pipe.bucket(lambda sample: 1 + scatter(sample["cls"], 0) % 3, self.size, **options)
         return pipe.bucket(key=lambda sample: scatter(sample["cls"], 0) % 3, size=self.size, **options)
 
