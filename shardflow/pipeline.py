@@ -97,6 +97,12 @@ def _lacks_segments(recipe: Recipe) -> bool:
     return not recipe.source.has_segments or any(map(_lacks_segments, recipe.source.recipes.values()))
 
 
+def _all_operations(recipe: Recipe) -> list[Operation]:
+    """With those of a mix's sources."""
+    inner = (operation for child in recipe.source.recipes.values() for operation in _all_operations(child))
+    return [*inner, *recipe.operations]
+
+
 def _with_cache(operations: tuple[Operation, ...], size: int) -> tuple[Operation, ...]:
     """The last decode gets it, if it could be all that the user means."""
     for place, operation in reversed(list(enumerate(operations))):
@@ -232,8 +238,11 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         or webdataset's handlers and image specs. A pattern such as "*.jpg" names any number of fields. After `batch`,
         `bucket` or `pack_samples`, it decodes the samples of each batch.
         """
-        renames = (operation.names for operation in self._recipe.operations if isinstance(operation, Rename))
+        earlier = _all_operations(self._recipe)
+        renames = (operation.names for operation in earlier if isinstance(operation, Rename))
         stage = Decode.build(handlers, decoders, only, allow_pickle, _policy(errors)).after(renames)
+        for choosing in [operation for operation in earlier if isinstance(operation, ChooseSize)][-1:]:
+            stage.check_buckets(choosing.buckets)
         last = self._recipe.operations[-1] if self._recipe.operations else None
         if not isinstance(last, Grouped):
             return self._then(stage)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.util
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from shardflow.pools.cores import cores_per_rank
 from shardflow.sources.indexed import IndexedSource
 from shardflow.stages.collate import Unalike
 from shardflow.stages.decode import Decode
+from shardflow.video import Clip
 
 _ROW = 2048
 
@@ -67,6 +69,8 @@ def _samples(source: str, reading: dict[str, Any]) -> Pipeline:
     images = ";".join(sorted(name for name in fields if base.extension(name) in base.IMAGE))
     decoders: dict[str, Any] = {name: None for name in fields if base.extension(name) in base.PICKLE}
     decoders |= {images: RandomResizedCrop(224, flip=True)} if images else {}
+    videos = ";".join(sorted(name for name in fields if base.extension(name) in base.VIDEO))
+    decoders |= {videos: Clip(16, size=224)} if videos and importlib.util.find_spec("av") else {}
     return pipe.shuffle().decode(decoders)
 
 

@@ -178,7 +178,8 @@ def bench(
 ) -> None:
     """Run a pipeline flat out, and say what limits it and what to change.
 
-    Shards are shuffled and decoded, with images cropped to 224 pixels. A token set is read as rows of 2,048.
+    Shards are shuffled and decoded, with images and 16 frames of a video cropped to 224 pixels.
+    A token set is read as rows of 2,048.
 
     \b
     Examples:

@@ -75,6 +75,9 @@ class AspectBuckets(ImageDecoder):
         ratios = [width * down / (height * across) for down, across in self.sizes]
         return min(range(len(ratios)), key=lambda number: max(ratios[number], 1 / ratios[number]))
 
+    def is_shaped_like(self, other: "AspectBuckets") -> bool:
+        return [self._nearest(width, height) for height, width in other.sizes] == list(range(len(self.sizes)))
+
     def number_for(self, sample: Mapping[str, Any], limits: Limits) -> int:
         """A sample with no sound header gets the first size, and is found to be bad when it is decoded."""
         if self.dimensions:

@@ -16,6 +16,7 @@ _UNSET = 1 << 62  # libsndfile gives more frames than this for a FLAC that was w
 _BLOCK = 1 << 16
 _CONTEXT_SECONDS = 0.05  # on each side of a stretch, for the resampler's filter
 _RUN_UP_SECONDS = 0.5  # a lossy decoder needs some sound before the first sample that counts
+_SHORTFALL_SECONDS = 0.1  # by which the length that a sound file states may be off
 _LOSSY = ("MP3", "OGG")
 
 
@@ -70,13 +71,23 @@ class Decode(Media):
         context = math.ceil(_CONTEXT_SECONDS * rate) if self.rate not in (None, rate) else 0
         run_up = math.ceil(_RUN_UP_SECONDS * rate) if file.format in _LOSSY else context
         first = max(0, start - run_up) if file.seekable() else 0
+        if first and file.subtype == "VORBIS":  # libsndfile misses its aim in the last page
+            first = max(0, min(first, containers.samples_before_last_ogg_page(data) - run_up))
         last = min(file.frames, stop + context)
         _check_size((last - first) * file.channels, data, limits)
         if file.format == "FLAC" and last < file.frames:
             file.seek(file.frames - 1)  # which fails if it is cut
         if file.seekable():
             file.seek(first)
-        return file.read(last - first, dtype="float32", always_2d=True), start - first, stop - first
+        frames = file.read(last - first, dtype="float32", always_2d=True)
+        missing = last - first - len(frames)
+        if missing > _SHORTFALL_SECONDS * rate and file.format != "MP3":  # whose length may be a guess
+            raise ValueError(f"it is damaged: {missing / rate:.2f} s of the sound that it states are missing")
+        if missing and first:
+            _check_size(file.frames * file.channels, data, limits)
+            file.seek(0)
+            frames = file.read(file.frames, dtype="float32", always_2d=True)
+        return (frames, *self._stretch(len(frames), rate, seed)) if missing else (frames, start - first, stop - first)
 
     def _resampled(self, frames: np.ndarray, start: int, stop: int, rate: int, limits: Limits) -> np.ndarray:
         assert self.rate
@@ -92,8 +103,11 @@ class Decode(Media):
 
     def one(self, data: bytes, seed: int, limits: Limits) -> tuple[np.ndarray, int]:
         soundfile = base.extra("soundfile", "audio", "decoding audio")
-        containers.refuse_cut(data)
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
+        try:
+            file = soundfile.SoundFile(io.BytesIO(containers.for_libsndfile(data)))
+        except soundfile.LibsndfileError as error:
+            raise ValueError(f"it is damaged, or not WAV, FLAC, Vorbis, Opus or MP3 ({error.error_string})") from None
+        with file:
             rate = file.samplerate
             frames, start, stop = self._read(file, data, seed, limits)
         if self.mono and frames.shape[1] > 1:

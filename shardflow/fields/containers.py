@@ -1,25 +1,38 @@
 """Whether an audio or video file is whole, by the sizes that it states. Decoders take a cut one for a shorter one."""
 
+import itertools
 import struct
+from collections.abc import Iterator
+
+from shardflow.fields import mp3
 
 _UNSTATED = (0, 0x7FFF0000)  # a RIFF size of the first, or from the second on, was written to a pipe
 _BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip", b"styp", b"moof")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
+_CLUSTER = b"\x1f\x43\xb6\x75"
 _SEGMENT = b"\x18\x53\x80\x67"
 _OGG_HEADER = 27
+_OGG_FIRST = 2
 _OGG_LAST = 4
+_WAV_HEADER = 4096
 _TRANSPORT_PACKET = 188
-# By the header's number: for MPEG-1, and for MPEG-2 and 2.5.
-_MP3_KILOBITS = (
-    (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
-    (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
-)
-_MP3_RATES = (44100, 48000, 32000, 0)
 
 
 def refuse_cut(data: bytes) -> None:
     if _is_cut(data):
-        raise ValueError("the file is cut short")
+        raise ValueError("the file is cut short or damaged")
+
+
+def for_libsndfile(data: bytes) -> bytes:
+    """A sound file, in a form of which that library reads all. Raises ValueError where there is none."""
+    refuse_cut(data)
+    flags = [flags for flags, _, _ in _ogg_pages(data)]
+    if mp3.is_joined(data) or any(each & _OGG_LAST and after & _OGG_FIRST for each, after in itertools.pairwise(flags)):
+        raise ValueError("it is several recordings end to end, of which only the first would be read; encode it anew")
+    at = data.find(b"data\0\0\0\0", 12, _WAV_HEADER) if data.startswith(b"RIFF") else -1
+    if at > 0 and int.from_bytes(data[4:8], "little") <= at < len(data) - 8:  # its sizes were never filled in
+        return data[: at + 4] + b"\xff" * 4 + data[at + 8 :]
+    return mp3.with_length(data)
 
 
 def _is_cut(data: bytes) -> bool:
@@ -32,8 +45,8 @@ def _is_cut(data: bytes) -> bool:
     if data[4:8] in _BOXES:
         return _mp4_is_cut(data)
     if data[: 3 * _TRANSPORT_PACKET : _TRANSPORT_PACKET] == b"GGG":
-        return bool(len(data) % _TRANSPORT_PACKET)
-    return _mp3_is_cut(data)
+        return data.startswith(b"G", len(data) - len(data) % _TRANSPORT_PACKET)
+    return mp3.is_cut(data)
 
 
 def _riff_is_cut(data: bytes) -> bool:
@@ -42,21 +55,33 @@ def _riff_is_cut(data: bytes) -> bool:
     while at + 8 <= len(data):
         name, size = struct.unpack_from("<4sI", data, at)
         if name in (b"data", b"RIFF") and at + 8 + size > len(data):
-            return _UNSTATED[0] < size < _UNSTATED[1]
+            is_outer_size = (
+                name == b"data" and size in (len(data), len(data) - 8) and data[4:8] == data[at + 4 : at + 8]
+            )
+            return _UNSTATED[0] < size < _UNSTATED[1] and not is_outer_size
         if name == b"data":
-            break
+            return False
         at += 8 + size + size % 2
-    return False
+    return data[8:12] == b"WAVE" and int.from_bytes(data[4:8], "little") > len(data)
+
+
+def _ogg_pages(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each one's flags, the count of samples up to its end, and where it ends."""
+    at = 0
+    while data.startswith(b"OggS", at) and at + _OGG_HEADER <= len(data):
+        flags, samples = struct.unpack_from("<Bq", data, at + 5)
+        table = at + _OGG_HEADER
+        at = table + data[table - 1] + sum(data[table : table + data[table - 1]])
+        yield flags, samples, at
 
 
 def _ogg_is_cut(data: bytes) -> bool:
-    at = 0
-    flags = 0
-    while data.startswith(b"OggS", at) and at + _OGG_HEADER <= len(data):
-        flags = data[at + 5]
-        table = at + _OGG_HEADER
-        at = table + data[table - 1] + sum(data[table : table + data[table - 1]])
-    return at > len(data) or not flags & _OGG_LAST
+    *_, (flags, _, end) = (0, 0, 0), *_ogg_pages(data)
+    return end > len(data) or not flags & _OGG_LAST
+
+
+def samples_before_last_ogg_page(data: bytes) -> int:
+    return max((samples for flags, samples, _ in _ogg_pages(data) if not flags & _OGG_LAST), default=0)
 
 
 def _ebml_size(data: bytes, at: int) -> tuple[int | None, int]:
@@ -68,15 +93,23 @@ def _ebml_size(data: bytes, at: int) -> tuple[int | None, int]:
 
 
 def _matroska_is_cut(data: bytes) -> bool:
-    """Elements of unknown size are entered, and the others passed over."""
+    """The segment and its clusters are entered, since a demuxer passes over a damaged part without a word."""
     at = 0
-    while at < len(data) and data[at] >= 0x10:
-        is_segment = data.startswith(_SEGMENT, at)
+    end = len(data)
+    has_size = False
+    while at < end:
+        if data[at] < 0x10:  # no element starts so
+            return has_size or bool(data[at:].strip(b"\0"))
+        name = data[at : at + 4]
         size, at = _ebml_size(data, at + 9 - data[at].bit_length())
-        at += size or 0
-        if is_segment and size is not None:
-            break
-    return at > len(data)
+        if at + (size or 0) > len(data):
+            return True
+        if name == _SEGMENT and size is not None:
+            end = at + size
+            has_size = True
+        if name not in (_SEGMENT, _CLUSTER):
+            at += size or 0
+    return False
 
 
 def _mp4_is_cut(data: bytes) -> bool:
@@ -91,28 +124,3 @@ def _mp4_is_cut(data: bytes) -> bool:
         if at > len(data):
             return name in _BOXES  # some cameras append data that is no box
     return False
-
-
-def _mp3_frame_size(header: bytes) -> int:
-    """0 unless it starts a frame of layer III."""
-    if len(header) < 3 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2 or header[1] & 0x18 == 8:
-        return 0
-    halvings = (2, 0, 1, 0)[header[1] >> 3 & 3]
-    kilobits = _MP3_KILOBITS[bool(halvings)][header[2] >> 4]
-    rate = _MP3_RATES[header[2] >> 2 & 3] >> halvings
-    return kilobits and rate and (72_000 if halvings else 144_000) * kilobits // rate + (header[2] >> 1 & 1)
-
-
-def _mp3_is_cut(data: bytes) -> bool:
-    """By the size in its first frame if it has one, and otherwise by its last frame."""
-    at = 0
-    if data.startswith(b"ID3"):
-        at = 10 + sum(byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0)))
-    if not _mp3_frame_size(data[at : at + 3]):
-        return False
-    tag = max(data.find(name, at, at + 44) for name in (b"Xing", b"Info"))
-    if tag >= 0 and data[tag + 7 : tag + 8] and data[tag + 7] & 3 == 3:
-        return int.from_bytes(data[tag + 12 : tag + 16], "big") > len(data)
-    while size := _mp3_frame_size(data[at : at + 3]):
-        at += size
-    return at > len(data)

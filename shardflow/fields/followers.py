@@ -1,7 +1,7 @@
 """Decoders for what belongs to an image, and must be cropped and flipped with it: masks, depth and boxes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,21 @@ from shardflow.limits import Limits, one_of
 _MOST_STRETCH = 1.02  # between an image and its mask, besides a pixel of rounding
 
 
+class Stored(NamedTuple):
+    """A follower's field of one sample."""
+
+    field: str
+    data: bytes
+    limits: Limits
+    allow_pickle: bool
+
+    def decoded(self) -> Any:
+        decoder = decoder_for(self.field, self.allow_pickle)
+        if not decoder:
+            raise ValueError("its extension does not say what it holds; rename the field, as to boxes.json")
+        return decoder.one(self.data, 0, self.limits)
+
+
 class Follower:
     """`of` names the image's field, which the same `decode` must give one of sf.image's decoders."""
 
@@ -30,7 +45,7 @@ class Follower:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
-    def follow(self, field: str, data: bytes, size: tuple[int, int], cuts: list[Cut], limits: Limits) -> list[Any]:
+    def follow(self, stored: Stored, size: tuple[int, int], cuts: list[Cut]) -> list[Any]:
         """A value for each cut of an image with this width and height."""
         raise NotImplementedError
 
@@ -40,7 +55,10 @@ class Following(Decoder):
 
     tensors = True
 
-    def __init__(self, follower: Follower, field: str, leader: ImageDecoder, images: Sequence[Any]) -> None:
+    def __init__(
+        self, follower: Follower, field: str, leader: ImageDecoder, images: Sequence[Any], allow_pickle: bool
+    ) -> None:
+        self._allow_pickle = allow_pickle
         self._follower = follower
         self._field = field
         self._leader = leader
@@ -56,18 +74,11 @@ class Following(Decoder):
                     raise ValueError(f'its image "{self._follower.of}" was decoded earlier, so its crop is not known')
                 size = self._leader.measure(image, limits)
                 cuts = self._leader.cuts(*size, int(seeds[i]))
-                made = self._follower.follow(self._field, data, size, cuts, limits)
+                made = self._follower.follow(Stored(self._field, data, limits, self._allow_pickle), size, cuts)
                 values[i] = made if isinstance(self._leader, Views) else made[0]
             except Exception as error:
                 failed[i] = base.cause(error)
         return values, failed
-
-
-def _decoded(field: str, data: bytes, limits: Limits) -> Any:
-    decoder = decoder_for(field)
-    if not decoder:
-        raise ValueError("its extension does not say what it holds; rename the field, as to boxes.json")
-    return decoder.one(data, 0, limits)
 
 
 class Mask(Follower):
@@ -77,25 +88,26 @@ class Mask(Follower):
     It comes as a CHW tensor of the stored type.
     """
 
-    def _values(self, field: str, data: bytes, limits: Limits) -> np.ndarray:
+    def _values(self, stored: Stored) -> np.ndarray:
+        field, data, limits, _ = stored
         if base.inner_extension(field) != "npy":
             is_packed = base.extension(field) in base.COMPRESSED
             return pixels.whole(decompress(field, data, limits) if is_packed else data, None, False, None, limits)
-        values = _decoded(field, data, limits)
+        values = stored.decoded()
         if values.ndim not in (2, 3) or values.dtype.kind not in "biuf":
             raise ValueError(f"a mask is numbers of shape [H, W] or [C, H, W], not {values.dtype} of {values.shape}")
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
         return values if values.ndim == 3 else values[None]
 
-    def follow(self, field: str, data: bytes, size: tuple[int, int], cuts: list[Cut], limits: Limits) -> list[Any]:
-        values = self._values(field, data, limits)
+    def follow(self, stored: Stored, size: tuple[int, int], cuts: list[Cut]) -> list[Any]:
+        values = self._values(stored)
         height, width = values.shape[1:]
         across = width / size[0]
         down = height / size[1]
         if (width - 1) / size[0] > down * _MOST_STRETCH or (height - 1) / size[1] > across * _MOST_STRETCH or not down:
             raise ValueError(
                 f'it has {width} x {height} pixels, and its image "{self.of}" has {size[0]} x {size[1]}, which is '
-                "another shape. If the image is rotated by its EXIF tag, give its decoder exif=True"
+                "another shape. An array must be [C, H, W], and an image that its EXIF tag rotates needs exif=True"
             )
         return [
             resampling.cut_values(values, cut.scaled(across, down)._replace(interpolation="nearest")) for cut in cuts
@@ -140,10 +152,10 @@ class Boxes(Follower):
             raise ValueError("its boxes look like shares of the image's size; store them in pixels")
         return corners
 
-    def follow(self, field: str, data: bytes, size: tuple[int, int], cuts: list[Cut], limits: Limits) -> list[Any]:
+    def follow(self, stored: Stored, size: tuple[int, int], cuts: list[Cut]) -> list[Any]:
         import torch
 
-        value = self._as_dict(_decoded(field, data, limits))
+        value = self._as_dict(stored.decoded())
         corners = self._corners(value[self.key], size)
         made = []
         for (left, top, right, bottom), flip, (height, width), _ in cuts:
@@ -152,6 +164,7 @@ class Boxes(Follower):
             xs = width - xs[:, ::-1] if flip else xs
             boxes = np.stack([xs[:, 0], ys[:, 0], xs[:, 1], ys[:, 1]], axis=1).astype(np.float32)
             visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+            visible &= np.broadcast_to(np.array(value.get("visible", True), bool), visible.shape)
             if self.format == "xywh":
                 boxes[:, 2:] -= boxes[:, :2]
             made.append({**value, self.key: torch.from_numpy(boxes), "visible": torch.from_numpy(visible)})

@@ -39,6 +39,8 @@ def unread_part(image: Any, data: bytes) -> str | None:
         bands = image.tag_v2.get(SAMPLESPERPIXEL, 1)
         if bands > len(image.getbands()):
             return f"{bands} bands"
+        if image.mode in ("I", "F") and data.startswith(b"MM") and image.info.get("compression") != "raw":
+            return "compressed big-endian values"  # whose bytes Pillow swaps twice
         kind = image.tag_v2.get(SAMPLEFORMAT, (_UNSIGNED,))[0]
         if (kind, bits) == (_SIGNED, 8):
             return "signed 8-bit values"

@@ -106,9 +106,11 @@ class Cutting(ImageDecoder):
         return [resampling.cut_values(values, cut) for cut in cuts]
 
     def _shown(self, data: bytes, seed: int, limits: Limits) -> list[np.ndarray]:
-        image = pillow.orient(pixels.opened(data, limits), self.exif)
+        image = pillow.orient(pixels.opened_as_picture(data, limits), self.exif)
         cuts = resampling.drafted(image, self.cuts(image.width, image.height, seed))
-        image = pixels.picture(image, "L" if image.mode == "L" else str(self.mode), self.background)
+        image = pixels.picture(
+            image, "L" if image.mode == "L" and not self.background else str(self.mode), self.background
+        )
         return [resampling.cut_picture(image, cut) for cut in cuts]
 
     def _stacks(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[list[np.ndarray], dict[int, str]]:

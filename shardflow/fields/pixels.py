@@ -51,13 +51,22 @@ def _tell_of_transparency() -> None:
     )
 
 
+def opened_as_picture(data: bytes, limits: Limits) -> Any:
+    """Refuses what would not be a picture in 8 bits."""
+    image = opened(data, limits)
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        _refuse_unread(image, data, "RGB")
+        values = np.asarray(image)
+        if image.mode == "I" or not np.array_equal(values, values.round().clip(0, 255)):
+            raise ValueError("its values have no scale as colours; keep them with mode=None, or sf.image.Mask")
+    # Of interleaved 16-bit colour, Pillow keeps the high bytes, which are all that a crop wants.
+    elif image.format == "TIFF" and not (image.tile and str(image.tile[0][3][0]).startswith(("RGB;16", "RGBA;16"))):
+        _refuse_unread(image, data, "RGB")
+    return image
+
+
 def picture(image: Any, mode: str, background: Colour | None) -> Any:
     """In 8 bits, and with no transparency."""
-    if image.mode in ("F", "I") and image.format in ("TIFF", None):
-        values = np.asarray(image)
-        is_16_bits = image.mode == "I" and values.min() >= 0 and values.max() < 1 << 16
-        if not is_16_bits and not (image.mode == "F" and np.array_equal(values, values.round().clip(0, 255))):
-            raise ValueError("its 32-bit values have no scale as colours; keep them with mode=None, or sf.image.Mask")
     if image.has_transparency_data and not pillow.is_deep(image):
         if background:
             ground = Image.new("RGBA", image.size, background)
@@ -78,7 +87,10 @@ def whole(data: bytes, mode: str | None, exif: bool, background: Colour | None, 
         shown = picture(pillow.orient(image, exif), mode, background)
         if background or data[24:25] != b"\x10":  # a PNG's 16 bits are kept where nothing is blended
             return np.array(np.atleast_3d(np.asarray(shown)).transpose(2, 0, 1), order="C")
-    return pillow.whole(data, mode, exif, limits)
+    values = pillow.whole(data, mode, exif, limits)
+    if mode is None and image.format == "PNG" and image.mode == "L" and data[24] < 8:
+        values //= 255 // (2 ** data[24] - 1)  # Pillow has scaled them up
+    return values
 
 
 def _refuse_unread(image: Any, data: bytes, mode: str | None) -> None:

@@ -15,8 +15,6 @@ FILTERS = {
     "bicubic": Image.Resampling.BICUBIC,
     "nearest": Image.Resampling.NEAREST,
 }
-# The least reduction that is left to each filter, where a JPEG is decoded at a smaller scale.
-_GAPS = {"bilinear": 1, "bicubic": 3, "nearest": math.inf}
 
 
 class Cut(NamedTuple):
@@ -36,7 +34,7 @@ class Cut(NamedTuple):
 def drafted(image: Any, cuts: Sequence[Cut]) -> list[Cut]:
     """Have a JPEG decoded at the smallest scale that serves all the cuts. Gives them at that scale."""
     shrink = min(
-        min((right - left) / size[1], (bottom - top) / size[0]) / _GAPS[interpolation]
+        min((right - left) / size[1], (bottom - top) / size[0]) if interpolation == "bilinear" else 1
         for (left, top, right, bottom), _, size, interpolation in cuts
     )
     width, height = image.size

@@ -5,9 +5,10 @@ import contextlib
 import functools
 import math
 import numbers
+import struct
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,13 +35,29 @@ def read(data: bytes, choose: Callable[[Video], list[int]], convert: Convert, li
                     found = video.frames(chosen, convert)
                     return [found[number] for number in chosen]
     except av.FFmpegError as error:
-        raise ValueError(f"it is damaged, or no video ({error.strerror})") from None
+        raise ValueError(f"it is damaged, or no video in a common format ({error.strerror})") from None
     raise ValueError("it gives other frames each time that it is decoded")
 
 
-def _turns(frame: Any) -> int:
-    """Quarter turns against the clock that set it upright."""
-    return round(frame.rotation / 90) % 4
+class _Turn(NamedTuple):
+    """What sets a frame upright, by its display matrix."""
+
+    swaps: bool
+    across: int  # -1 to mirror it
+    down: int
+
+    @staticmethod
+    def of(frame: Any) -> "_Turn":
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
+        across, down = (c, b) if abs(b) > abs(a) else (a, d)
+        return _Turn(abs(b) > abs(a), -1 if across < 0 else 1, -1 if down < 0 else 1)
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        return (height, width) if self.swaps else (width, height)
+
+    def apply(self, planes: np.ndarray) -> np.ndarray:
+        return (planes.swapaxes(1, 2) if self.swaps else planes)[:, :: self.down, :: self.across]
 
 
 class Clip(Media):
@@ -102,20 +119,20 @@ class Clip(Media):
 
     def _convert(self, scaler: Any, seed: int, limits: Limits, frame: Any) -> np.ndarray:
         """The whole frame is scaled so that the crop has its size, and the rest is then cut off."""
-        turns = _turns(frame)
-        width, height = (frame.height, frame.width) if turns % 2 else (frame.width, frame.height)
+        turn = _Turn.of(frame)
+        width, height = turn.size(frame.width, frame.height)
         if not self.size:
             check_unpacked(3 * self.frames * width * height, limits)
-            return np.rot90(scaler.reformat(frame, format="rgb24", threads=1).to_ndarray(), turns).transpose(2, 0, 1)
+            return turn.apply(scaler.reformat(frame, format="rgb24", threads=1).to_ndarray().transpose(2, 0, 1))
         (((left, top, right, bottom), flip, (rows, columns), interpolation),) = self.size.cuts(width, height, seed)
         across = max(columns, round(width * columns / (right - left)))
         down = max(rows, round(height * rows / (bottom - top)))
         pillow.check_pixels(across, down, limits)
-        stored = (down, across) if turns % 2 else (across, down)
+        stored = turn.size(across, down)
         scaled = scaler.reformat(frame, *stored, format="gbrp", interpolation=_SCALERS[interpolation], threads=1)
         x = min(across - columns, round(left * across / width))
         y = min(down - rows, round(top * down / height))
-        pixels = np.rot90(_planes(scaled), turns, (1, 2))[:, y : y + rows, x : x + columns]
+        pixels = turn.apply(_planes(scaled))[:, y : y + rows, x : x + columns]
         return np.array(pixels[..., ::-1] if flip else pixels)
 
     def one(self, data: bytes, seed: int, limits: Limits) -> np.ndarray:
@@ -131,7 +148,9 @@ class Clip(Media):
 
 def _on_show(video: Video, time: Fraction) -> int:
     """Stored times are rounded, in Matroska to a millisecond, so a frame that is that late still counts."""
-    return max(0, bisect.bisect_right(video.times, time + _ROUNDING / video.unit) - 1)
+    times = video.times
+    leeway = min(_ROUNDING / video.unit, Fraction(times[-1] - times[0], 2 * len(times)))
+    return max(0, bisect.bisect_right(times, time + leeway) - 1)
 
 
 def _planes(frame: Any) -> np.ndarray:
@@ -155,8 +174,8 @@ def overview(data: bytes, count: int, side: int, limits: Limits) -> tuple[list[n
 
     def convert(frame: Any) -> np.ndarray:
         size = frame.width, frame.height
-        facts["size"] = "{} x {}".format(*(size[::-1] if _turns(frame) % 2 else size))
+        facts["size"] = "{} x {}".format(*_Turn.of(frame).size(*size))
         width, height = (max(1, length * side // max(size)) for length in size)
-        return np.rot90(frame.to_ndarray(width=width, height=height, format="rgb24"), _turns(frame))
+        return _Turn.of(frame).apply(_planes(frame.reformat(width, height, "gbrp"))).transpose(1, 2, 0)
 
     return read(data, choose, convert, limits), f"video, {facts['length']}, {facts['size']}"

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import io
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
@@ -12,7 +13,8 @@ from shardflow.fields import base, containers, pillow
 from shardflow.limits import Limits, MiB
 
 # Not playlists and the like, which would open other files.
-_OPENING = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,h264,hevc", "protocol_whitelist": "none"}
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng,h264,hevc,mxf,yuv4mpegpipe"
+_OPENING = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 # In these, each packet is one frame that is shown, with its time.
 _ONE_TO_ONE = ("h264", "hevc", "vp9", "libdav1d", "mjpeg", "prores")
 # In others, a frame that counts as no reference may still be one for another layer.
@@ -48,7 +50,9 @@ class Video:
     def _open(self) -> Any:
         self._stack.close()
         options = {"max_pixels": str(min(self._limits.pixels, 2**31 - 1))}
-        container = self._av.open(io.BytesIO(self._data), "r", container_options=_OPENING, options=options)
+        container = self._av.open(
+            io.BytesIO(self._data), "r", container_options=_OPENING, options=options, metadata_errors="ignore"
+        )
         self._stack.enter_context(container)
         covers = self._av.stream.Disposition.attached_pic
         stream = next((each for each in container.streams.video if not each.disposition & covers), None)
@@ -61,7 +65,7 @@ class Video:
     def _packets(self) -> Iterator[Any]:
         for packet in self._stream.container.demux(self._stream):
             if packet.is_corrupt:
-                raise ValueError("the file is cut short or damaged")
+                raise ValueError("the file is cut short, damaged, or joined from several")
             if packet.size:
                 yield packet
 
@@ -78,9 +82,11 @@ class Video:
         if self._stream.codec_context.name not in _ONE_TO_ONE or self._stream.container.format.name == "avi":
             raise Surprise
         self._kept = [] if len(self._data) <= _KEPT_PACKETS else None
+        latest = -math.inf
         for packet in self._packets():
-            if packet.pts is None:
+            if packet.pts is None or (packet.dts is not None and packet.dts < latest):  # as where files were joined
                 raise Surprise
+            latest = latest if packet.dts is None else packet.dts
             if packet.is_keyframe:
                 self._keyframes.append(len(self._packet_times))
             self._packet_times.append(packet.pts)
@@ -92,6 +98,8 @@ class Video:
         are_distinct = len(set(self._packet_times)) == len(self._packet_times)
         if not self.times or not are_distinct or self._keyframes[:1] != [0] or self.times[0] < self._packet_times[0]:
             raise Surprise
+        if self._stream.codec_context.has_b_frames and self._packet_times == sorted(self._packet_times):
+            raise Surprise  # its times may be those of decoding, as after copying the stream out of an AVI
 
     def list_by_decoding(self) -> None:
         self._stream = self._open()
@@ -99,8 +107,9 @@ class Video:
         found = [frame.pts for frame in self._decoded(self._packets())]
         if not found:
             raise ValueError("it has no frames")
-        if None not in found and len(set(found)) == len(found):
-            self.times = sorted(found)  # an AVI's are in the order of decoding
+        is_avi = self._stream.container.format.name == "avi"  # whose times are in the order of decoding
+        if None not in found and len(set(found)) == len(found) and (is_avi or found == sorted(found)):
+            self.times = sorted(found)
         else:
             self.times = list(range(len(found)))
             self.unit = 1 / Fraction(self._stream.guessed_rate or 25)
@@ -111,8 +120,6 @@ class Video:
         frames = self._near_keyframes(chosen) if self._packet_times else self._from_the_start(chosen)
         found = {}
         for number, frame in frames:
-            if frame.is_corrupt:
-                raise ValueError(f"its frame {number} is damaged")
             pillow.check_pixels(frame.width, frame.height, self._limits)
             found[number] = convert(frame)
         if len(found) < len(chosen):
@@ -121,8 +128,13 @@ class Video:
 
     def _from_the_start(self, chosen: set[int]) -> Iterator[tuple[int, Any]]:
         self._stream = self._open()
-        frames = itertools.islice(self._decoded(self._packets()), max(chosen) + 1)
-        return ((number, frame) for number, frame in enumerate(frames) if number in chosen)
+        is_damaged = False
+        for number, frame in enumerate(itertools.islice(self._decoded(self._packets()), max(chosen) + 1)):
+            is_damaged = frame.is_corrupt or (is_damaged and not frame.key_frame)
+            if number in chosen:
+                if is_damaged:
+                    raise ValueError(f"its frame {number} is damaged, or leans on one that is")
+                yield number, frame
 
     def _runs(self, wanted: set[int]) -> list[list[int]]:
         """The start and stop of each run of packets that must be decoded."""
@@ -148,6 +160,8 @@ class Video:
             if passed:
                 self._stream.codec_context.flush_buffers()
             for frame in self._decoded(itertools.islice(packets, start - passed, stop - passed), set(numbers)):
+                if frame.is_corrupt:
+                    raise Surprise
                 if frame.pts in numbers:
                     yield numbers[frame.pts], frame
             passed = stop

@@ -13,8 +13,6 @@
 #define MAX_SCANS 500
 /* Chroma is smoothed from neighbouring pixels, so those at the edge of a crop come out differently. */
 #define MARGIN 4
-/* The least reduction that is left to a bicubic filter. fields/resampling.py has the same. */
-#define BICUBIC_GAP 3
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -86,12 +84,11 @@ static void read_size(Decoder *d, Job *job, int simd) {
     d->height = (int)d->jpeg.image_height;
 }
 
-/* By how much libjpeg may scale down. Its filter is blunt, so a bicubic one must be left enough to do. */
+/* By how much libjpeg may scale down. Its filter is too blunt for the others, by several grey levels on text. */
 static int largest_shrink(const Crop *crop) {
-    double gap = crop->filter == BICUBIC ? 2 * BICUBIC_GAP : 2;
     int shrink = 1;
-    while (crop->filter != NEAREST && shrink < 8 && crop->right - crop->left >= gap * shrink * crop->width &&
-           crop->bottom - crop->top >= gap * shrink * crop->height)
+    while (crop->filter == BILINEAR && shrink < 8 && crop->right - crop->left >= 2.0 * shrink * crop->width &&
+           crop->bottom - crop->top >= 2.0 * shrink * crop->height)
         shrink *= 2;
     return shrink;
 }

@@ -46,23 +46,21 @@ class SharedStore:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._token = os.urandom(_TOKEN_BYTES)
-        self._file: int | None
-        if hasattr(os, "memfd_create"):
-            self._file = os.memfd_create("shardflow-cache")
-            self._path = f"/proc/{os.getpid()}/fd/{self._file}"
+        if os.path.isdir(f"/proc/{os.getpid()}/fd"):
+            file = os.memfd_create("shardflow-cache")
+            self._path = f"/proc/{os.getpid()}/fd/{file}"
         else:
-            self._file, self._path = tempfile.mkstemp(prefix="shardflow-cache")
+            file, self._path = tempfile.mkstemp(prefix="shardflow-cache")
             weakref.finalize(self, _remove, self._path, os.getpid())
-        weakref.finalize(self, os.close, self._file)
-        os.pwrite(self._file, self._token + _END.pack(_FIRST), 0)
+        weakref.finalize(self, os.close, file)
+        os.pwrite(file, self._token + _END.pack(_FIRST), 0)
         self._by_process: dict[int, _Opened | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_file": None, "_by_process": {}}
+        return self.__dict__ | {"_by_process": {}}
 
     def _open(self) -> _Opened | None:
-        if self._file is not None:
-            return _Opened(self._file)
+        """Anew for each copy and each process, so that their locks exclude each other."""
         try:
             file = os.open(self._path, os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
             weakref.finalize(self, os.close, file)
@@ -99,7 +97,7 @@ class SharedStore:
         if not (opened := self._opened()):
             return
         with opened.lock:
-            fcntl.lockf(opened.file, fcntl.LOCK_EX)
+            fcntl.flock(opened.file, fcntl.LOCK_EX)
             try:
                 opened.catch_up()
                 if key not in opened.places and self.has_room(len(value)):
@@ -107,7 +105,7 @@ class SharedStore:
                     if written == _RECORD.size + len(value):
                         os.pwrite(opened.file, _END.pack(opened.end + written), _TOKEN_BYTES)
             finally:
-                fcntl.lockf(opened.file, fcntl.LOCK_UN)
+                fcntl.flock(opened.file, fcntl.LOCK_UN)
 
 
 def _remove(path: str, owner: int) -> None:

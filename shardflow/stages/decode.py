@@ -2,7 +2,6 @@
 
 import fnmatch
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,16 +12,17 @@ from shardflow.archive.grouping import find_field
 from shardflow.archive.slices import Slices
 from shardflow.batches import columns
 from shardflow.batches.columns import Column, Objects, Stack
-from shardflow.catalog.dataset import field_names
+from shardflow.catalog.dataset import field_names, say_once
 from shardflow.errors import ShardflowError
 from shardflow.fields.aspects import BUCKET, AspectBuckets
 from shardflow.fields.base import COMPRESSED, Decoder, as_tensors, extension
 from shardflow.fields.cached import Cached, can_be_cached
 from shardflow.fields.compressed import decompress, inner_field
-from shardflow.fields.crops import Crop, other_seed
+from shardflow.fields.crops import other_seed
 from shardflow.fields.decode import decoder_for
 from shardflow.fields.followers import Follower, Following
-from shardflow.fields.images import ImageDecoder
+from shardflow.fields.images import Cutting, ImageDecoder
+from shardflow.fields.images import Decode as WholeImage
 from shardflow.graph.segment import (
     Bad,
     Context,
@@ -84,20 +84,39 @@ class Decode(Stage):
         )
         self.draws = any(isinstance(d, Decoder) and d.draws for d in self.decoders.values())
 
+    def _decoder_of(self, name: str) -> Any:
+        exact = (decoder for spec, decoder in self.decoders.items() if name in spec.split(";"))
+        matching = (decoder for spec, decoder in self.decoders.items() if _matching(spec, [name]))
+        return next(exact, None) or next(matching, None)
+
     def after(self, renames: Iterable[Mapping[str, str]]) -> "Decode":
         """Fields of a sample share their draws. For copies of one image at one size, that would make equal views."""
-        copies = {}
+        origins: dict[str, str] = {}
         for names in renames:
-            seen: Counter[Any] = Counter()
-            for new, old in names.items():
-                if isinstance(crop := self.decoders.get(new), Crop):
-                    copies[new] = seen[old, crop.size, crop.mode]
-                    seen[old, crop.size, crop.mode] += 1
-        return replace(self, copies=copies)
+            kept = {name: origin for name, origin in origins.items() if name not in names.values()}
+            origins = kept | {new: origins.get(old, old) for new, old in names.items()}
+        twins: dict[Any, list[str]] = {}
+        for name, origin in origins.items():
+            if isinstance(decoder := self._decoder_of(name), Decoder) and decoder.draws:
+                kind = (*decoder.sizes, decoder.mode) if isinstance(decoder, Cutting) else repr(decoder)
+                twins.setdefault((origin, kind), []).append(name)
+        for same in (names for names in twins.values() if len(names) > 1):
+            say_once(
+                f"{' and '.join(same)} are copies of one field, and each is cut at random by itself. For equal "
+                "values, put rename after decode; for an image, sf.image.Views needs only one decode"
+            )
+        return replace(self, copies={name: number for same in twins.values() for number, name in enumerate(same)})
+
+    def check_buckets(self, chosen_by: AspectBuckets) -> None:
+        for decoder in self.decoders.values():
+            if isinstance(decoder, AspectBuckets) and not decoder.is_shaped_like(chosen_by):
+                raise ValueError(
+                    f"bucket has chosen among the sizes {chosen_by.sizes}, so decode needs sizes of those shapes in "
+                    f"that order, and not {decoder.sizes}"
+                )
 
     def cached(self, size: int) -> "Decode":
-        decoders = [decoder for decoder in self.decoders.values() if decoder]
-        if self.handlers or (decoders and not any(map(can_be_cached, decoders))):
+        if (self.user or self.draws) and not any(map(can_be_cached, self.decoders.values())):
             raise ValueError(
                 f"cache keeps what the built-in decoders of images, sound and video make, unless they are random, and "
                 f"{self!r} names none such; cache_dir= keeps a copy of remote files"
@@ -144,7 +163,9 @@ class Decode(Stage):
                 if not (leader := find_field(follower.of, stored)):
                     return all_bad(context, missing_field(follower.of, stored))
                 images = columns.rows(stored[leader] if raw is None else columns.select(stored[leader], raw))
-                own_named = {name: Following(follower, name, named[leader], images)}
+                own_named = {
+                    name: Following(follower, name, named.get(leader, WholeImage()), images, self.allow_pickle)
+                }
                 own_context = self._with_own_draws(leader, context)
             if raw is None:
                 fields[name], failed = self._field(name, own_named, column, own_context)

@@ -1,15 +1,17 @@
 """Filters, views, stored values, and what follows an image's crop."""
 
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import shardflow as sf
 from shardflow.fields import pixels, resampling
-from tests.fields.test_images import chw, either, rgb  # noqa: F401
+from tests.fields.test_images import chw, deep_png, either, rgb  # noqa: F401
 from tests.support.data import jpeg, numbered, picture, plain, saved
 from tests.support.media import sampled_jpeg
 
@@ -62,10 +64,13 @@ def test_views_are_independent_crops(tmp_path):
         sf.image.Views([CROP, sf.image.CenterCrop(8, mode="L")])
 
 
-def test_copies_of_one_image_differ_and_other_fields_share_a_crop(tmp_path):
+def test_copies_of_one_image_differ_and_other_fields_share_a_crop(tmp_path, caplog):
     source = sf.shards(numbered(tmp_path, 1, jpg=lambda i: jpeg(), jpeg=lambda i: jpeg()))
     (sample,) = source.rename(a="jpg", b="jpg").decode(a=CROP, b=CROP, jpeg=CROP)
     assert sample["a"].equal(sample["jpeg"]) and not sample["a"].equal(sample["b"])
+    renamed = sf.mix({"one": source.rename(x="jpg", y="jpg")}).rename({"0.jpg": "x", "1.jpg": "y"})
+    sample = next(iter(renamed.decode({"*.jpg": CROP})))
+    assert not sample["0.jpg"].equal(sample["1.jpg"]) and "0.jpg and 1.jpg are copies" in caplog.text
 
 
 def test_your_code_gets_a_crop_as_torchvision_takes_it(tmp_path):
@@ -208,8 +213,29 @@ def test_scientific_tiffs_keep_their_values_or_are_refused():
     for mode, data in [
         ("RGB", tiff(counts[..., :3].astype(np.uint16), photometric="rgb")),
         (None, tiff(counts[..., :4].astype(np.uint8), photometric="rgb", extrasamples=["unspecified"])),
+        (None, tiff(counts[..., 0], byteorder=">", compression="zlib")),
         (None, tiff(counts.astype(np.uint16), photometric="minisblack", planarconfig="contig")),
         ("RGB", tiff(counts.T.astype(np.uint8), photometric="minisblack")),
     ]:
         with pytest.raises(ValueError, match="tifffile"):
             sf.image.Decode(mode)(data)
+    planes = tiff(counts.T[:3].astype(np.uint16), photometric="rgb", planarconfig="separate")
+    for data in (planes, tiff(counts[..., 0].astype(np.int8)), tiff(counts[..., 0].astype(np.int32))):
+        with pytest.raises(ValueError, match=r"tifffile|mode=None"):
+            sf.image.CenterCrop(4)(data)
+
+
+def test_bicubic_holds_on_small_print():
+    page = Image.new("RGB", (1400, 1400), "white")
+    for line in range(0, 1400, 14):
+        ImageDraw.Draw(page).text((0, line), "small print " * 30, (200, 0, 90))
+    crop = sf.image.CenterCrop(224, interpolation="bicubic")
+    assert np.abs(crop(saved(page)).numpy() - by_pillow(saved(page), *crop.cuts(1400, 1400, 0))).mean() < 1
+
+
+def test_labels_of_four_bits_keep_their_values():
+    png = deep_png(np.zeros((1, 1, 1)))
+    header = b"IHDR" + struct.pack(">IIBBBBB", 2, 1, 4, 0, 0, 0, 0)
+    rows = b"IDAT" + zlib.compress(b"\0\x3f")
+    chunks = [struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in (header, rows)]
+    assert sf.image.Decode(None)(png[:8] + b"".join(chunks) + png[-12:]).tolist() == [[[3, 15]]]

@@ -1,5 +1,6 @@
 """Clips of videos."""
 
+import io
 import itertools
 
 import numpy as np
@@ -144,3 +145,33 @@ def test_the_command_line_knows_videos(tmp_path):
 def test_options_that_cannot_apply_are_refused(options):
     with pytest.raises(ValueError):
         sf.video.Clip(2, **options)
+
+
+def test_frames_keep_their_order_where_the_times_mislead():
+    import av
+
+    with av.open(io.BytesIO(video(options=B_FRAMES))) as source, av.open(file := io.BytesIO(), "w", "mp4") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(each for each in source.demux() if each.size):
+            packet.pts = packet.dts = number * packet.duration
+            packet.stream = stream
+            copy.mux(packet)
+    data = file.getvalue()
+    assert numbers(sf.video.Clip(20, stride=2, start=0)(data), data) == list(range(0, 40, 2))
+
+
+def test_a_mirrored_video_is_shown_as_players_show_it():
+    data = video(4, mirrored=True)
+    assert np.array_equal(sf.video.Clip(4)(data), all_frames(data)[..., ::-1])
+
+
+def test_metadata_in_another_encoding_does_no_harm():
+    assert sf.video.Clip(1)(video().replace(b"VideoHandler", b"Vid\xe9oHandler")).shape == (1, 3, 64, 96)
+
+
+@pytest.mark.parametrize("kind", ["late start", "live", "b-frames"])
+def test_a_hole_is_damage(kind):
+    data = video(**KINDS[kind])
+    third = len(data) // 3
+    with pytest.raises(ValueError, match="damaged"):
+        sf.video.Clip(60)(data[:third] + bytes(third) + data[2 * third :])

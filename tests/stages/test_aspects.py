@@ -71,3 +71,11 @@ def test_a_mask_follows_a_random_crop_to_its_bucket(tmp_path):
 def test_a_wrong_field_is_named(folder):
     with pytest.raises(ValueError, match=r"AspectBuckets\(field"):
         list(batches(sf.shards(folder), field="image"))
+
+
+def test_decode_may_have_other_sizes_but_not_other_shapes(folder):
+    grouped = sf.shards(folder).bucket(key=sf.image.AspectBuckets(SIZES), size=4)
+    for batch in grouped.decode(jpg=sf.image.AspectBuckets([(4, 4), (3, 6), (6, 3)])):
+        assert batch["jpg"].shape[2] * 2 == SIZES[batch["__bucket__"][0]][0]
+    with pytest.raises(ValueError, match="in that order"):
+        grouped.decode(jpg=sf.image.AspectBuckets(SIZES[::-1]))

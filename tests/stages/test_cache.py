@@ -1,10 +1,14 @@
 """The memory cache of what was decoded."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import shardflow as sf
 from shardflow.fields.crops import CenterCrop
+from shardflow.pools.shared_store import SharedStore
 from tests.support.data import jpeg, numbered, plain
 from tests.support.media import sound, video
 
@@ -56,3 +60,16 @@ def test_what_would_keep_nothing_or_freeze_a_draw_is_refused(folder):
     for pipe in (source, source.decode().map(spoil), source.decode(jpg=sf.image.RandomResizedCrop(8))):
         with pytest.raises(ValueError, match="random"):
             pipe.cache("1MiB")
+
+
+def test_copies_of_a_store_do_not_write_over_each_other():
+    first = SharedStore(1 << 26)
+    keys = [b"%016d" % number for number in range(6000)]
+
+    def fill(store, some):
+        for key in some:
+            store.add(key, key * 20)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(fill, [first, copy.deepcopy(first), copy.deepcopy(first)], [keys[i::3] for i in range(3)]))
+    assert all(first.get(key) == key * 20 for key in keys)

@@ -49,7 +49,17 @@ def scene(number, width, height):
 
 
 @functools.cache
-def video(count=60, codec="libx264", container="mp4", size=(96, 64), times=None, rotation=0, options=(), muxing=()):
+def video(
+    count=60,
+    codec="libx264",
+    container="mp4",
+    size=(96, 64),
+    times=None,
+    rotation=0,
+    mirrored=False,
+    options=(),
+    muxing=(),
+):
     """At 25 frames a second, unless `times` has each frame's, in milliseconds."""
     import av
 
@@ -60,8 +70,8 @@ def video(count=60, codec="libx264", container="mp4", size=(96, 64), times=None,
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for number in range(count):
             frame = av.VideoFrame.from_ndarray(scene(number, *size), "rgb24")
             frame.pts = times[number] if times else number
