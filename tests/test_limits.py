@@ -11,7 +11,7 @@ import torch
 
 import shardflow as sf
 from shardflow.archive.zstandard import zstd
-from shardflow.fields import decode
+from shardflow.fields import audio, decode
 from shardflow.fields.encode import encode
 from tests.support.data import numbered, tar_bytes
 
@@ -96,7 +96,7 @@ def test_an_npz_of_any_compression_is_read(tmp_path, method):
 
 
 def test_the_default_limit_admits_long_recordings_but_not_silence(monkeypatch):
-    monkeypatch.setattr(decode, "DEFAULT_LIMITS", LIMITS)
+    monkeypatch.setattr(audio, "DEFAULT_LIMITS", LIMITS)
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 200_000)).astype(np.float32)
     assert decode.decoder_for("ogg").one(encode("ogg", (noise, 48_000)), 0, LIMITS)[0].shape == noise.shape
     with pytest.raises(ValueError, match="unpacks to"):
