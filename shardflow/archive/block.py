@@ -20,6 +20,7 @@ from shardflow.limits import DEFAULT_LIMITS
 Keep = Callable[[str], bool] | None  # which fields to keep; None keeps all
 MISMATCH = "its checksum is wrong"
 _ENOUGH_TO_JUDGE = 7  # samples, of which most must fail for a shard to count as replaced
+_ENOUGH_TO_CONFIRM = 31  # among thousands of short reads, a few damaged samples would meet by chance
 
 
 class Spans(NamedTuple):
@@ -125,10 +126,11 @@ def refuse_stale(
     first = wrong[0]
     failed = len(wrong)
     checked = len(block)
-    if probe and checked < _ENOUGH_TO_JUDGE and 2 * failed > checked:
-        others = probe(_ENOUGH_TO_JUDGE - checked)
-        failed += sum(others)
-        checked += len(others)
+    for enough in (_ENOUGH_TO_JUDGE, _ENOUGH_TO_CONFIRM):
+        if probe and checked < enough and 2 * failed > checked:
+            others = probe(enough - len(block))
+            failed = len(wrong) + sum(others)
+            checked = len(block) + len(others)
     wholesale = failed > max(_ENOUGH_TO_JUDGE, checked) // 2 or failed == checked > 1
     if wholesale or _holds_another(data[run.starts[first] - base : run.ends[first] - base], block.keys[first]):
         raise ShardError(

@@ -25,7 +25,9 @@ from shardflow.catalog.recent import Recent, Room, Turns
 from shardflow.catalog.table import Shard
 from shardflow.errors import NotFound, ShardError
 from shardflow.limits import KiB, MiB, refusal
+from shardflow.plan import hashing
 from shardflow.plan.order import GROUP
+from shardflow.plan.split import bounds
 from shardflow.storage import urls
 from shardflow.storage.cache import CachedDownload
 from shardflow.storage.store import Download, Info
@@ -183,7 +185,8 @@ class Reader:
         count = min(most, others)
         failed = []
         for step in range(count):
-            sample = (stop + (2 * step + 1) * others // (2 * count)) % len(index)
+            low, high = bounds(others, step, count)
+            sample = (stop + low + hashing.key(first, step) % (high - low)) % len(index)  # damage may be periodic
             run = index.extents(sample, sample + 1)
             start = int(run.starts[0])
             end = int(run.ends[0])

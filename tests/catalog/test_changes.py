@@ -32,6 +32,13 @@ def test_a_few_damaged_samples_are_still_skipped(tmp_path, count, bad):
     assert len(list(sf.shards(tmp_path, errors="skip", block_size=1).shuffle())) == count - len(bad)
 
 
+def test_damage_at_even_distances_is_no_sign_of_a_replaced_shard(tmp_path):
+    texts(tmp_path, 120, "text")
+    for number in range(0, 120, 10):
+        damage(tmp_path, b"text %d." % number)
+    assert len(list(sf.shards(tmp_path, errors="skip", max_errors=12, block_size=1).shuffle())) == 108
+
+
 @pytest.mark.parametrize("pattern", ["", "/*.tar", "/shard-00000{0..1}.tar", "/" + FIRST])
 @pytest.mark.parametrize("place", ["disk", "s3", "s3 with a cache"])
 def test_a_streamed_shard_replaced_before_it_is_opened(tmp_path, request, place, pattern):
