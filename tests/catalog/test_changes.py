@@ -33,7 +33,7 @@ def test_a_few_damaged_samples_are_still_skipped(tmp_path, count, bad):
 
 
 def test_damage_at_even_distances_is_no_sign_of_a_replaced_shard(tmp_path):
-    texts(tmp_path, 120, "text")
+    sf.write([{"txt": f"text {number}."} for number in range(120)], tmp_path)
     for number in range(0, 120, 10):
         damage(tmp_path, b"text %d." % number)
     assert len(list(sf.shards(tmp_path, errors="skip", max_errors=12, block_size=1).shuffle())) == 108
