@@ -44,24 +44,30 @@ def _is_mp3(data: bytes) -> bool:
     return bool(_frame_size(data[first : first + 3]))
 
 
+def _stated_size(data: bytes) -> int | None:
+    """The bytes of its frames, if the first one says."""
+    tag = _xing_tag(data)
+    return int.from_bytes(tag[12:], "big") if len(tag) == 16 and tag[7] & 3 == 3 else None
+
+
 def is_cut(data: bytes) -> bool:
     """By the size in its first frame if it has one, and otherwise by its last frame."""
     if not _is_mp3(data):
         return False
-    tag = _xing_tag(data)
-    if len(tag) == 16 and tag[7] & 3 == 3 and int.from_bytes(tag[12:], "big") > len(data):
+    size = _stated_size(data)
+    if size is not None and size > len(data):
         return True
     # Some writers count the ID3 tag in that size, so it cannot tell of a cut that is smaller than the tag.
-    has_told = len(tag) == 16 and tag[7] & 3 == 3 and int.from_bytes(tag[12:], "big") <= len(data) - _first_frame(data)
+    has_told = size is not None and size <= len(data) - _first_frame(data)
     return not has_told and _edges(data)[-1] > len(data)
 
 
 def is_joined(data: bytes) -> bool:
     """Whether another file starts where its first frame says that it ends."""
-    tag = _xing_tag(data) if _is_mp3(data) else b""
-    if len(tag) < 16 or tag[7] & 3 != 3:
+    size = _stated_size(data) if _is_mp3(data) else None
+    if size is None:
         return False
-    rest = data[_first_frame(data) + int.from_bytes(tag[12:], "big") :]
+    rest = data[_first_frame(data) + size :]
     return _is_mp3(rest) and bool(_xing_tag(rest))
 
 

@@ -100,12 +100,10 @@ class Clip(Media):
             return int(next(base.uniform(other_seed(seed, 1))) * (latest + 1))
         if self.start == "center":
             return latest // 2
-        times = video.times
-        time = times[0] + Fraction(float(self.start)) / video.unit
-        length = (times[-1] - times[0]) * len(times) / max(1, len(times) - 1)
-        if self.start and time >= times[0] + length:
-            raise ValueError(f"it lasts {float(length * video.unit):.2f} s, and the clip starts at {self.start} s")
-        return _on_show(video, time)
+        start = Fraction(float(self.start))
+        if start and start >= video.seconds:
+            raise ValueError(f"it lasts {float(video.seconds):.2f} s, and the clip starts at {self.start} s")
+        return _on_show(video, video.times[0] + start / video.unit)
 
     def _choose(self, seed: int, video: Video) -> list[int]:
         times = video.times
@@ -168,8 +166,7 @@ def overview(data: bytes, count: int, side: int, limits: Limits) -> tuple[list[n
 
     def choose(video: Video) -> list[int]:
         total = len(video.times)
-        seconds = (video.times[-1] - video.times[0]) * video.unit * total / max(1, total - 1)
-        facts["length"] = f"{float(seconds):.2f} s, {total:,} frames"
+        facts["length"] = f"{float(video.seconds):.2f} s, {total:,} frames"
         return [(2 * place + 1) * total // (2 * count) for place in range(count)]
 
     def convert(frame: Any) -> np.ndarray:

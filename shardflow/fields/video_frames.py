@@ -44,6 +44,12 @@ class Video:
         self._stream = self._open()
         self.unit = Fraction(self._stream.time_base or 1)
 
+    @property
+    def seconds(self) -> Fraction:
+        """The last frame is taken to last as long as the others do on average."""
+        count = len(self.times)
+        return (self.times[-1] - self.times[0]) * self.unit * count / max(1, count - 1)
+
     def close(self) -> None:
         self._stack.close()
 
