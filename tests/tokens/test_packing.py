@@ -48,7 +48,7 @@ def test_fields_of_other_lengths_name_their_sample():
 @pytest.mark.parametrize(("too_long", "lengths", "lost"), [("drop", [2, 3], 11), ("truncate", [2, 3, 4, 4], 3)])
 def test_too_long_is_counted(too_long, lengths, lost, caplog):
     pipe = sf.from_dataset(labelled([2, 5, 3, 6])).pack(4, FIELDS, overflow="fit", too_long=too_long, buffer=2)
-    with sf.Loader(pipe) as loader:
+    with sf.Loader(pipe, workers=0) as loader:  # or the counts would include the epochs that are read ahead
         assert sorted(len(piece) for row in loader for piece in pieces(row)) == lengths
         assert (loader.stats()["too_long_documents"], loader.stats()["too_long_tokens"]) == (2, lost)
     assert caplog.text.count("stats() counts them") == 1
@@ -64,7 +64,7 @@ def numbers(**layout):
 
 
 def test_pack_samples_fills_its_budget_with_whole_samples():
-    with sf.Loader(numbers().pack_samples(cost, 20)) as loader:
+    with sf.Loader(numbers().pack_samples(cost, 20), workers=0) as loader:
         lists = list(loader)
         assert loader.stats()["pack_fill"] == pytest.approx(330 / 20 / len(lists), abs=1e-4)
     assert sorted(sample["cls"] for each in lists for sample in each) == list(range(60))
