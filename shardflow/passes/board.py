@@ -16,10 +16,14 @@ import torch.distributed as dist
 
 from shardflow.errors import ShardflowError
 from shardflow.graph.recipe import group_layout
+from shardflow.limits import KiB
 from shardflow.plan.split import Layout
 
 _TICKETS = "shardflow/tickets"
-_KEPT_BOARDS = 2  # for peers that lag
+_KEPT_BOARDS = 2
+# Peers share keys, and nobody knows of one that has yet to arrive. So each rank leaves this much in the store for them,
+# which is the boards of about a thousand passes.
+_KEPT_FOR_PEERS = 128 * KiB
 
 
 class RankError(ShardflowError):
@@ -36,7 +40,7 @@ class _Topic:
 
     number: int = 0
     users: list[object] = field(default_factory=list)  # the loaders that have a board of that number
-    done_keys: list[str] = field(default_factory=list)
+    done_keys: dict[str, int] = field(default_factory=dict)  # oldest first, with the bytes of key and value
 
 
 class _Member:
@@ -110,7 +114,8 @@ class Board:
         """Its key may go once all ranks have met on a later board."""
         if self._claimed:
             self._claimed = False
-            self._topic.done_keys.append(self._prefix + str(self._layout.rank))
+            key = self._prefix + str(self._layout.rank)
+            self._topic.done_keys[key] = len(key) + len(self.values.get(self._layout.rank, ""))
 
     def post(self, value: str) -> None:
         self.values[self._layout.rank] = value
@@ -153,6 +158,13 @@ class Board:
         self.close()
         with contextlib.suppress(RuntimeError):  # the store's host may be done, and gone
             self._member.note_tickets()
-            done = self._topic.done_keys
-            while len(done) > _KEPT_BOARDS:
-                self._store.delete_key(done.pop(0))
+            self._delete_old_keys()
+
+    def _delete_old_keys(self) -> None:
+        done = self._topic.done_keys
+        may_have_peers = dist.get_world_size() > self._layout.world_size
+        kept_bytes = _KEPT_FOR_PEERS if may_have_peers else 0
+        while len(done) > _KEPT_BOARDS and sum(done.values()) > kept_bytes:
+            oldest = next(iter(done))
+            del done[oldest]
+            self._store.delete_key(oldest)

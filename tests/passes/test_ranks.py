@@ -126,6 +126,22 @@ def test_peers_get_identical_batches_and_others_block_nobody(folder):
     assert results[0][0] == results[1][0] != results[2][0] == results[3][0] and results[0][1] == 96
 
 
+def test_a_peer_may_lag_by_many_passes(folder):
+    def job(rank):
+        pipe = ids(folder, rank=rank // 2, world_size=2, fields="cls").filter(lambda s: s[0] % 5).batch(4)
+        loader = sf.Loader(pipe, workers=0, rank_timeout=5)
+        if rank == 1:
+            dist.barrier()  # until the others are done
+        try:
+            return [(plain(list(loader)), len(loader.gather_states())) for _ in range(8)]
+        finally:
+            if rank != 1:
+                dist.barrier()
+
+    results = run_ranks(job, 4)
+    assert results[0] == results[1] != results[2] == results[3]
+
+
 def test_a_mixed_filtered_packed_stream_through_three_restarts(tmp_path):
     def lines(i):
         return [{"text": f"document {i} {j} " + "word " * (i * j % 40)} for j in range(30)]
