@@ -114,7 +114,7 @@ class Finder:
         if urls.scheme(url) == "pipe":
             self._found[url] = File(None)
             return [Shard(url)]
-        if patterns.is_glob(url):
+        if patterns.is_glob(self._storage, url):
             matches = patterns.glob(self._storage, url)
             self._note(matches)
             return [self._file(match) for match in matches]
@@ -217,21 +217,46 @@ class Finder:
         folders = defaultdict(list)
         for shard in shards:
             folders[urls.split(shard.url)[0]].append(shard)
-        missing, to_ask = [], []
+        missing: list[str] = []
+        to_ask: list[Shard] = []
+        unlisted: set[str] = set()  # folders that we may not list
         for folder, members in folders.items():
             names = [urls.split(shard.url)[1] for shard in members]
             try:
                 listed = self._storage.files(folder, os.path.commonprefix(names)) if len(names) > 1 else None
             except Denied:
                 listed = None
+                unlisted.add(folder)
             if listed is None:
                 to_ask += members
             else:
                 self._note({shard.url: listed[name] for shard, name in zip(members, names) if name in listed})
                 missing += [shard.url for shard in members if shard.url not in self._found]
         ask = [s.url for s in to_ask if s.samples is None or self._skip_missing or len(to_ask) <= _ASKED]
+        return missing + self._ask_for(ask, unlisted)
+
+    def _ask_for(self, asked: list[str], unlisted: set[str]) -> list[str]:
+        """Those that do not exist. To whoever may not list, storage says "denied" of a missing object too."""
+        denials: dict[str, Denied] = {}
+
+        def exists(url: str) -> bool:
+            try:
+                return self._size(url)
+            except Denied as error:
+                if urls.split(url)[0] not in unlisted or not self._skip_missing:
+                    raise
+                denials[url] = error
+                return False
+
         with ThreadPoolExecutor(16) as pool:
-            return missing + [url for url, exists in zip(ask, pool.map(self._size, ask)) if not exists]
+            missing = [url for url, found in zip(asked, pool.map(exists, asked)) if not found]
+        readable = {urls.split(url)[0] for url in asked if url in self._found}
+        for url, error in denials.items():
+            if urls.split(url)[0] not in readable:
+                raise error
+        if denials:
+            log.warning("with no right to list, a denied shard cannot be told from a missing one, and counts as that")
+        return missing
 
     def _present(self, shards: list[Shard]) -> list[Shard]:
         trusted = len(shards) > _LISTED and not self._skip_missing

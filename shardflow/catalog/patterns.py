@@ -3,12 +3,13 @@
 import os
 import re
 import string
+import weakref
 from collections.abc import Iterable
 
 from braceexpand import braceexpand
 from fsspec.utils import glob_translate
 
-from shardflow.errors import NotFound, ShardflowError, StorageError
+from shardflow.errors import Denied, NotFound, ShardflowError, StorageError
 from shardflow.limits import Limits, refusal
 from shardflow.storage import urls
 from shardflow.storage.backend import File
@@ -24,6 +25,10 @@ _BRACE_TOKEN = re.compile(
 )
 _NEMO_RANGE = re.compile(r"_OP_(\d+\.\.\d+)_CL_")  # braces, spelled so that they pass through job schedulers
 _RANGE_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
+
+# Whether a folder holds files, since braces may name it a thousand times.
+_folders: "weakref.WeakKeyDictionary[Storage, dict[tuple[str, bool], bool]]" = weakref.WeakKeyDictionary()
 
 
 class Exact(str):
@@ -96,17 +101,50 @@ def _braces(pattern: str, limits: Limits, named: int) -> list[str]:
     raise ShardflowError(f"{urls.redact(pattern)}: " + refusal(limits, "shards", "the pattern names too many shards"))
 
 
-def is_glob(url: str) -> bool:
-    if isinstance(url, Exact):
-        return False
+def _holds_files(storage: Storage, folder: str, deep: bool) -> bool:
+    if urls.scheme(folder) == "file":
+        return os.path.isdir(folder)
+    known = _folders.setdefault(storage, {})
+    if (folder, deep) not in known:
+        try:
+            known[folder, deep] = bool(storage.files(folder, deep=deep))
+        except Denied:  # then nothing could be matched either
+            known[folder, deep] = True
+    return known[folder, deep]
+
+
+def _exists(storage: Storage, url: str) -> bool:
+    if urls.scheme(url) == "file":
+        return _exists_as_typed(url)
+    try:
+        storage.info(url)
+    except (NotFound, Denied):
+        return not is_tar_name(url) and _holds_files(storage, url, deep=True)
+    return True
+
+
+def fixed_part(storage: Storage, url: str) -> str:
+    """All before the first wildcard. "?" and "[v2]" are none in the name of a file or folder that exists."""
+    if isinstance(url, Exact) or urls.scheme(url) == "pipe":
+        return url
     if urls.is_http(url):
-        return "*" in urls.split_query(url)[0]
-    return urls.scheme(url) != "pipe" and bool(re.search(r"[*?]|\[.+\]", url)) and not _exists_as_typed(url)
+        return url.partition("*")[0] if "*" in urls.split_query(url)[0] else url
+    first = _WILDCARD.search(url)
+    folder = url.partition("*")[0].rpartition("/")[0]
+    deep = "/" in url[len(folder) + 1 :] or "**" in url
+    if first and first.start() < len(folder) and _holds_files(storage, folder, deep):
+        first = _WILDCARD.search(url, len(folder))
+    may_be_a_name = "*" not in url or urls.scheme(url) == "file"
+    return url if not first or (may_be_a_name and _exists(storage, url)) else url[: first.start()]
+
+
+def is_glob(storage: Storage, url: str) -> bool:
+    return fixed_part(storage, url) != url
 
 
 def glob(storage: Storage, url: str, shards_only: bool = True) -> dict[str, File]:
     """The matching files sorted by name."""
-    fixed = re.split(r"[*?\[]", url, maxsplit=1)[0]
+    fixed = fixed_part(storage, url)
     folder, _, prefix = fixed.rpartition("/")
     pattern = url[len(folder) + 1 :]
     listed = storage.files(folder or "/", prefix, deep="/" in pattern or "**" in pattern)

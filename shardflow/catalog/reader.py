@@ -30,7 +30,8 @@ from shardflow.plan.order import GROUP
 from shardflow.plan.split import bounds
 from shardflow.storage import urls
 from shardflow.storage.cache import CachedDownload
-from shardflow.storage.store import Download, Info
+from shardflow.storage.download import Download
+from shardflow.storage.store import Info
 
 log = logging.getLogger("shardflow")
 
@@ -118,7 +119,7 @@ class Reader:
 
         whole = _whole_blocks(index, first, stop, step) if cache else run
         start, end = int(whole.starts[0]), int(whole.ends[-1])
-        fetch = functools.partial(self._storage.read_range, shard.url, start, end, shard.size)
+        fetch = functools.partial(self._storage.read_range, shard.url, start, end, shard.size, self.shards.verify)
         key = (name, shard.content, start, end)
         return cut(self._through_cache(key, fetch, lambda data: not block.mismatches(whole, data, start)))
 
@@ -153,7 +154,7 @@ class Reader:
                     reads.append([])
                 reads[-1].append((low, high))
             bounds = [(read[0][0], read[-1][1]) for read in reads]
-            for read, data in zip(reads, self._storage.read_ranges(shard.url, bounds, shard.size)):
+            for read, data in zip(reads, self._storage.read_ranges(shard.url, bounds, shard.size, self.shards.verify)):
                 parts += [data[low - read[0][0] : high - read[0][0]] for low, high in read]
         return b"".join(parts)
 
@@ -191,7 +192,7 @@ class Reader:
             start = int(run.starts[0])
             end = int(run.ends[0])
             if end - start <= self.shards.limits.member:
-                data = self._storage.read_range(shard.url, start, end, shard.size)
+                data = self._storage.read_range(shard.url, start, end, shard.size, checked=True)
                 failed.append(bool(block.mismatches(run, data, start)))
         return failed
 

@@ -15,7 +15,7 @@ Endpoint = Annotated[
     str | None, Option("--endpoint-url", "--endpoint", metavar="URL", help="An S3 server other than AWS.")
 ]
 Profile = Annotated[str | None, Option("--profile", metavar="NAME", help="An AWS profile.")]
-Anonymous = Annotated[bool, Option("--anonymous", "--anon", help="Use S3 without credentials.")]
+Anonymous = Annotated[bool, Option("--anonymous", "--anon", help="Use object storage without credentials.")]
 Limit = Annotated[list[str] | None, Option("--limit", metavar="NAME=SIZE", help="Change a limit, as in member=8GiB.")]
 Index = Annotated[str | None, Option("--index", metavar="URL", help="An index that is kept elsewhere.")]
 View = Annotated[str | None, Option("--view", metavar="URL", help="Read through this view, which `select` wrote.")]
@@ -32,7 +32,8 @@ def storage_options(endpoint: str | None, profile: str | None, anonymous: bool) 
     if profile and anonymous:
         raise ValueError("--profile and --anonymous exclude each other")
     given = {"endpoint_url": endpoint, "profile": profile, "anon": anonymous}
-    return {"s3": {name: value for name, value in given.items() if value}}
+    others = {"gs": {"token": "anon"}, "az": {"anon": True}, "hf": {"token": False}} if anonymous else {}
+    return {"s3": {name: value for name, value in given.items() if value}, **others}
 
 
 def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:

@@ -25,7 +25,7 @@ from shardflow.plan.dealing import own_lanes
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
 from shardflow.pools.threads import Task, Threads
-from shardflow.storage.backend import wait
+from shardflow.storage.waiting import wait
 
 log = logging.getLogger("shardflow")
 

@@ -18,7 +18,7 @@ from shardflow.graph.memory import Account
 from shardflow.limits import Limits
 from shardflow.pools.threads import Threads
 from shardflow.storage import urls
-from shardflow.storage.backend import wait
+from shardflow.storage.waiting import wait
 
 
 class StreamBlock(NamedTuple):

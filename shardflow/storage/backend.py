@@ -1,19 +1,26 @@
 """What one kind of storage provides. A backend makes a single attempt; `Storage` does the retrying."""
 
-import asyncio
-import concurrent.futures
-import contextlib
-import threading
-from collections.abc import Coroutine
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from shardflow.errors import Cancelled, StorageError
+from shardflow.errors import StorageError
+from shardflow.storage import urls
+from shardflow.storage.pace import Pace
+from shardflow.storage.waiting import Watch
 
-T = TypeVar("T")
+Retry = Callable[[Callable[[], Any]], Any]  # repeats one attempt through passing faults, and gives its result
 
 
 class Transient(Exception):
     """A failure that another attempt may not meet."""
+
+
+class Throttled(Transient):
+    """The server asks for fewer requests, and with `seconds`, for none at all in that time."""
+
+    def __init__(self, cause: str, seconds: float = 0.0) -> None:
+        super().__init__(cause)
+        self.seconds = seconds
 
 
 class Changed(Exception):
@@ -31,11 +38,13 @@ class Body:
     """An open read. `offset` is where it really starts: 0 where the server ignored the range."""
 
     offset: int = 0
+    end: int | None = None  # where it stops, if the server said so; that may be short of what was asked for
     size: int | None = None  # of the whole object
     version: str | None = None
     ranged: bool = True
+    encoding: str | None = None  # HTTP's Content-Encoding. Offsets and sizes count the encoded bytes
 
-    def read(self, count: int, stop: threading.Event) -> bytes:
+    def read(self, count: int, watch: Watch) -> bytes:
         """Up to `count` bytes; none only at the end."""
         raise NotImplementedError
 
@@ -43,94 +52,61 @@ class Body:
         pass
 
 
-class Backend:
-    """Errors raised here give the cause and the fix; `Storage` adds the URL."""
-
-    def open(self, url: str, start: int, end: int | None, version: str | None, stop: threading.Event) -> Body:
-        raise NotImplementedError
-
-    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, File] | None:
-        """The files whose path below `folder` starts with `prefix`. None where nothing can be listed."""
-        return None
-
-    def put(self, path: str, url: str, stop: threading.Event) -> None:
-        """Make the local file appear at `url`, whole or not at all."""
-        raise StorageError("this kind of URL cannot be written to")
-
-    def delete(self, url: str, stop: threading.Event) -> None:
-        raise StorageError("this kind of URL cannot be written to")
-
-
-def wait(future: "concurrent.futures.Future[T]", stop: threading.Event) -> T:
-    """The future's result, unless `stop` is set first."""
-    while True:
-        try:
-            future.exception(0.05)
-        except concurrent.futures.TimeoutError:
-            if not stop.is_set():
-                continue
-            future.cancel()
-        except concurrent.futures.CancelledError:
-            pass
-        else:
-            return future.result()
-        raise Cancelled
-
-
-def run(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T], stop: threading.Event) -> T:
-    return wait(asyncio.run_coroutine_threadsafe(work, loop), stop)
-
-
-class AsyncBody(Body):
-    """An aiohttp response being received on fsspec's event loop."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, response: Any) -> None:
-        self._loop, self._response = loop, response
-
-    async def _gather(self, count: int) -> list[bytes]:
-        content, parts = self._response.content, []
-        try:
-            while count and (part := await content.read(count)):
-                parts.append(part)
-                count -= len(part)
-        except Exception as error:
-            # aiohttp raises a broken connection ahead of the bytes that it still holds. They are good, and without
-            # them a link that always breaks early would never get anywhere. The error comes again at the next call.
-            with contextlib.suppress(Exception):
-                parts.append(content._read_nowait(count))
-            if not any(parts):
-                raise Transient(describe(error)) from None
-        return parts
-
-    def read(self, count: int, stop: threading.Event) -> bytes:
-        return b"".join(run(self._loop, self._gather(count), stop))
-
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._response.release)
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def range_header(start: int, end: int | None) -> str:
-    return f"bytes={start}-{'' if end is None else end - 1}"
-
-
-def place(body: Body, content_range: str | None, content_length: int | None) -> None:
-    """Note where a response starts and how large the object is."""
-    if content_range:
-        span, _, total = content_range.rpartition(" ")[2].partition("/")
-        body.offset, body.size = int(span.partition("-")[0]), int(total) if total.isdigit() else None
-    else:
-        body.size, body.ranged = content_length, False
-
-
 class Empty(Body):
     """What a range past the end of an object holds."""
 
     def __init__(self, size: int, version: str | None = None) -> None:
-        self.offset, self.size, self.version = size, size, version
+        self.offset = size
+        self.size = size
+        self.version = version
 
-    def read(self, count: int, stop: threading.Event) -> bytes:
+    def read(self, count: int, watch: Watch) -> bytes:
         return b""
+
+
+class Backend:
+    """Errors raised here give the cause and the fix, with no secret in them; `Storage` adds the URL."""
+
+    has_replicas = False  # equal bytes may come under different versions
+
+    def for_source(self) -> "Backend":
+        """Sources share a backend. One that remembers what a new source must see afresh gives a copy."""
+        return self
+
+    def pace(self, url: str) -> Pace | None:
+        """That of the server which holds `url`. None where a read is never asked for twice."""
+        return None
+
+    def open(self, url: str, start: int, end: int | None, version: str | None, watch: Watch) -> Body:
+        raise NotImplementedError
+
+    def list(self, folder: str, prefix: str, deep: bool, watch: Watch) -> dict[str, File] | None:
+        """The files whose path below `folder` starts with `prefix`. None where nothing can be listed."""
+        return None
+
+    def put(self, path: str, url: str, watch: Watch, retry: Retry) -> None:
+        """Make the local file appear at `url`, whole or not at all. Each step goes through `retry` by itself."""
+        retry(_refuse_writing)
+
+    def delete(self, url: str, watch: Watch) -> None:
+        _refuse_writing()
+
+
+class Remote(Backend):
+    """A backend that keeps a pace for each host or bucket."""
+
+    def __init__(self) -> None:
+        self._paces: dict[str, Pace] = {}
+
+    def pace(self, url: str) -> Pace:
+        root = urls.root(url)
+        return self._paces.get(root) or self._paces.setdefault(root, Pace())
+
+
+def _refuse_writing() -> None:
+    raise StorageError("this kind of URL cannot be written to")
+
+
+def describe(error: BaseException) -> str:
+    """A library's error, without the secrets that can be recognized in it."""
+    return urls.scrub(f"{type(error).__name__}: {error}".removesuffix(": "))

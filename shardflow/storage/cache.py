@@ -11,7 +11,8 @@ import xxhash
 
 from shardflow.limits import MiB
 from shardflow.storage import urls
-from shardflow.storage.store import Download, Storage
+from shardflow.storage.download import Download
+from shardflow.storage.store import Storage
 
 log = logging.getLogger("shardflow")
 
@@ -120,7 +121,7 @@ class CachedDownload:
             return data
         self._storage.counts["cache_misses"] += 1
         if not self._download:
-            self._download = Download(self._storage, self._url, start, None, self._size, {self._url: self._version})
+            self._download = self._storage.open(self._url, start, None, self._size, self._version)
         data = self._download.read(_PAGE)
         self._cache.put(key, data)
         return data

@@ -5,7 +5,8 @@ import re
 from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+# Before the "@" of an Azure URL stands its container, and no login.
+_LOGIN = re.compile(r"(?<=://)(?<!\baz://)(?<!\babfs://)(?<!\babfss://)[^/\s]*@")
 _SECRETS_IN_TEXT = [
     (_LOGIN, ""),
     (re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*"), r"\1"),
@@ -24,6 +25,11 @@ def scheme(url: str) -> str:
 
 def is_http(url: str) -> bool:
     return scheme(url) in ("http", "https")
+
+
+def root(url: str) -> str:
+    """The scheme and the host or bucket."""
+    return "/".join(url.split("/", 3)[:3])
 
 
 def normalize(source: str | os.PathLike[str]) -> str:

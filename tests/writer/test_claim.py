@@ -4,7 +4,7 @@ import pytest
 
 import shardflow as sf
 from shardflow.errors import Denied
-from shardflow.storage.local import Local
+from shardflow.storage.services.local import Local
 from shardflow.storage.store import Storage
 from tests.support.data import contents, flat, ids
 

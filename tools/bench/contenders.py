@@ -77,14 +77,16 @@ def _writing(open_writer, workload, root):
     return one_pass
 
 
-def _remote(root):
+def _remote(root, endpoint="BENCH_ENDPOINT"):
     """The shards' URLs with their sizes, and the storage options."""
     url, paths = os.environ["BENCH_URL"], map(Path, data.shard_paths(root))
-    return {f"{url}/{path.name}": path.stat().st_size for path in paths}, {"endpoint_url": os.environ["BENCH_ENDPOINT"]}
+    return {f"{url}/{path.name}": path.stat().st_size for path in paths}, {"endpoint_url": os.environ[endpoint]}
 
 
-def remote_ours(workload, root):
-    pipe = sf.shards(os.environ["BENCH_URL"], storage_options=_remote(root)[1]).shuffle().to_tuple("jpg", "cls")
+def remote_ours(workload, root, endpoint="BENCH_ENDPOINT"):
+    pipe = (
+        sf.shards(os.environ["BENCH_URL"], storage_options=_remote(root, endpoint)[1]).shuffle().to_tuple("jpg", "cls")
+    )
     loader = sf.Loader(pipe.batch(BATCH[workload]))
     return lambda: (Done((len(labels), sum(map(int, labels)))) for _, labels in loader)
 
@@ -107,10 +109,10 @@ def remote_files(workload, root):
     return lambda: (Done((count, None)) for count in loader)
 
 
-def remote_ranges(workload, root):
+def remote_ranges(workload, root, endpoint="BENCH_ENDPOINT"):
     import s3fs
 
-    sizes, options = _remote(root)
+    sizes, options = _remote(root, endpoint)
     fs = s3fs.S3FileSystem(**options, config_kwargs={"max_pool_connections": 16})
     ranges = [(url, at, min(at + _RANGE, size)) for url, size in sizes.items() for at in range(0, size, _RANGE)]
 

@@ -10,7 +10,20 @@ import tempfile
 from pathlib import Path
 
 from tests.support.minio import ENVIRONMENT
-from tools.bench import behaviour, data, decoders, lanes, language, packages, report, runtime, slow_s3, turns, views
+from tools.bench import (
+    behaviour,
+    data,
+    decoders,
+    lanes,
+    language,
+    packages,
+    report,
+    runtime,
+    slow_s3,
+    storage,
+    turns,
+    views,
+)
 from tools.bench.contenders import CASES, OWN, chosen
 from tools.bench.interpreter import Interpreter
 
@@ -19,7 +32,7 @@ def _build(options, contests, workloads):
     needed = {CASES[case][0] for case in contests}
     if "views" in options.cases and views.needs_photos(options.only):
         needed.add("photos")
-    if "decoders" in options.cases:
+    if "decoders" in options.cases or "storage" in options.cases:
         needed.add("photos")
     if "lanes" in options.cases:
         needed |= lanes.workloads(options.only)
@@ -97,3 +110,5 @@ def run(options):
             _run_alone("language", lambda interpreters: language.measure(options, interpreters), versions)
         if "decoders" in options.cases and has_photos:
             _run_alone("decoders", lambda interpreters: decoders.measure(options, interpreters), versions)
+        if "storage" in options.cases and has_photos:
+            _run_alone("storage", lambda interpreters: storage.measure(options, interpreters), versions)

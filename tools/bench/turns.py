@@ -59,12 +59,13 @@ def _contend(case, name, root, report):
         decoder_contenders,
         lane_contenders,
         language_contenders,
+        storage_contenders,
         view_contenders,
         work,
     )
 
     cases = contenders.CASES | view_contenders.CASES | lane_contenders.CASES | language_contenders.CASES
-    workload, entrants = (cases | decoder_contenders.CASES)[case]
+    workload, entrants = (cases | decoder_contenders.CASES | storage_contenders.CASES)[case]
     started, cpu = time.perf_counter(), _cpu_seconds()
     one_pass = entrants[name](workload, root / workload)
     while True:

@@ -99,9 +99,8 @@ class Decision:
 
     def _choose_typed(self, reading: Reading, typed: list[str]) -> dict[str, list[str]]:
         """For each of the files and globs that were typed, those of the split. Empty if all are."""
-        if not typed or (
-            not self._split and (len(typed) == 1 or self._format == "tar") and not patterns.is_glob(typed[0])
-        ):
+        nothing_to_choose = not self._split and (len(typed) == 1 or self._format == "tar")
+        if not typed or (nothing_to_choose and not patterns.is_glob(self._context.storage, typed[0])):
             return {}
         found = {url: self._matches(url, reading.format == "tar") for url in typed}
         paths = {match: urls.redact(match).removeprefix(reading.root) for each in found.values() for match in each}
@@ -118,13 +117,14 @@ class Decision:
         return splits.choose(reading.root.rstrip("/") or urls.redact(reading.urls[0]), paths, self._split, typed)
 
     def _matches(self, url: str, shards_only: bool = False) -> list[str]:
-        return list(patterns.glob(self._context.storage, url, shards_only)) if patterns.is_glob(url) else [url]
+        storage = self._context.storage
+        return list(patterns.glob(storage, url, shards_only)) if patterns.is_glob(storage, url) else [url]
 
     def _of_path(self, url: str, typed: int) -> Reading:
         """A reading with no URLs is of a file that is left out."""
         if urls.scheme(url) == "pipe":
             return Reading(self._format or "tar", [url])
-        if patterns.is_glob(url):
+        if patterns.is_glob(self._context.storage, url):
             return self._of_glob(url)
         if walk := self._walk(url, typed):
             return self._of_folder(url, walk)
@@ -134,7 +134,7 @@ class Decision:
         return Reading(self._format or self._format_of_file(url), [url], listing.common_folder([urls.redact(url)]))
 
     def _of_glob(self, url: str) -> Reading:
-        root = listing.common_folder([re.split(r"[*?\[]", urls.redact(url), maxsplit=1)[0]])
+        root = listing.common_folder([urls.redact(patterns.fixed_part(self._context.storage, url))])
         if format := self._format or names.format_by_name(urls.split(url)[1]):
             return Reading(format, [url], root)
         found = [match.removeprefix(root) for match in self._matches(url)]

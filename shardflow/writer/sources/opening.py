@@ -13,9 +13,10 @@ from shardflow.archive.compression import DAMAGE
 from shardflow.archive.impostors import LFS_CAUSE, LFS_POINTER, other_content
 from shardflow.archive.zstandard import zstd
 from shardflow.errors import SampleError, ShardflowError
-from shardflow.limits import Limits, refusal
+from shardflow.limits import Limits, MiB, refusal
 from shardflow.storage import urls
-from shardflow.storage.store import Storage, as_storage_error
+from shardflow.storage.seekable import SeekableFile
+from shardflow.storage.store import Info, Storage, as_storage_error
 
 ENCODING_ADVICE = "save it as UTF-8, or name a table's encoding, such as --encoding cp1252 or --encoding utf-16"
 
@@ -56,16 +57,20 @@ def _unpacked(file: Any, name: str) -> Any:
     return fsspec.compression.compr[compression](file, mode="r") if compression else file
 
 
+def _open_stored(storage: Storage, url: str, info: Info) -> Any:
+    if urls.scheme(url) == "file":
+        return fsspec.filesystem("file").open(url, "rb")
+    return io.BufferedReader(SeekableFile(storage, url, info), MiB)
+
+
 @contextlib.contextmanager
 def open_file(storage: Storage, url: str, mode: str = "rb", **text: Any) -> Iterator[Any]:
     """Unpacked, if its name says that it is compressed."""
     name = urls.redact(url)
-    size = storage.info(url).size  # also for its plain words about a file that is missing or denied
-    if size and size < 1024 and storage.read_range(url, 0, size).startswith(LFS_POINTER):
+    info = storage.info(url)  # also for its plain words about a file that is missing or denied
+    if info.size and info.size < 1024 and storage.read_range(url, 0, info.size).startswith(LFS_POINTER):
         raise ShardflowError(f"{name}: {LFS_CAUSE}")
-    options = storage.options_for(url)
-    fs, path = (fsspec.filesystem("file"), url) if urls.scheme(url) == "file" else fsspec.url_to_fs(url, **options)
-    with as_storage_error(name), fs.open(path, "rb") as stored:
+    with as_storage_error(name), _open_stored(storage, url, info) as stored:
         file = None
         try:
             file = _unpacked(stored, name)

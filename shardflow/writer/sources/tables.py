@@ -123,7 +123,8 @@ class Table(Source):
         return list({shape(urls.split(url)[1]): url for url in self.urls}.values())
 
     def _files(self, url: str) -> list[str]:
-        return list(patterns.glob(self._context.storage, url, shards_only=False)) if patterns.is_glob(url) else [url]
+        storage = self._context.storage
+        return list(patterns.glob(storage, url, shards_only=False)) if patterns.is_glob(storage, url) else [url]
 
     def _find(self, spec: Columns, field: str, several: bool = False) -> list[str]:
         table = urls.redact(self.urls[0])

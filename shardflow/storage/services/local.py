@@ -4,11 +4,11 @@ import contextlib
 import errno
 import os
 import stat
-import threading
 from collections.abc import Iterator, Sequence
 
 from shardflow.errors import Denied, NotFound, StorageError
-from shardflow.storage.backend import Backend, Body, File, Transient
+from shardflow.storage.backend import Backend, Body, File, Retry, Transient
+from shardflow.storage.waiting import Watch
 
 # What network and FUSE mounts report for a passing fault.
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
@@ -31,6 +31,8 @@ def _version(status: os.stat_result) -> str:
 
 
 class _File(Body):
+    """An open file, or a named pipe."""
+
     def __init__(self, path: str, start: int) -> None:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         status = os.fstat(self._file.fileno())
@@ -39,7 +41,7 @@ class _File(Body):
         else:
             self.ranged = False
 
-    def read(self, count: int, stop: threading.Event) -> bytes:
+    def read(self, count: int, watch: Watch) -> bytes:
         with _translated():
             return self._file.read(count)
 
@@ -48,7 +50,9 @@ class _File(Body):
 
 
 class Local(Backend):
-    def open(self, url: str, start: int, end: int | None, version: str | None, stop: threading.Event) -> Body:
+    """Its URLs are absolute paths."""
+
+    def open(self, url: str, start: int, end: int | None, version: str | None, watch: Watch) -> Body:
         with _translated():
             return _File(url, start)
 
@@ -60,7 +64,7 @@ class Local(Backend):
             parts = [os.pread(file.fileno(), end - start, start) for start, end in ranges]
         return parts if sum(map(len, parts)) == sum(end - start for start, end in ranges) else None
 
-    def list(self, folder: str, prefix: str, deep: bool, stop: threading.Event) -> dict[str, File]:
+    def list(self, folder: str, prefix: str, deep: bool, watch: Watch) -> dict[str, File]:
         found = {}
         with contextlib.suppress(NotFound), _translated(), os.scandir(folder) as entries:
             for entry in (entry for entry in entries if entry.name.startswith(prefix)):
@@ -72,15 +76,18 @@ class Local(Backend):
                         if entry.is_symlink():  # listed, so that it is reported as missing and not silently lost
                             found[entry.name] = File(None)
                 elif deep:
-                    found |= {f"{entry.name}/{k}": v for k, v in self.list(entry.path, "", True, stop).items()}
+                    found |= {f"{entry.name}/{k}": v for k, v in self.list(entry.path, "", True, watch).items()}
         return found
 
-    def put(self, path: str, url: str, stop: threading.Event) -> None:
+    def put(self, path: str, url: str, watch: Watch, retry: Retry) -> None:
+        retry(lambda: self._move(path, url))
+
+    def _move(self, path: str, url: str) -> None:
         with _translated():
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
             os.replace(path, url)
 
-    def delete(self, url: str, stop: threading.Event) -> None:
+    def delete(self, url: str, watch: Watch) -> None:
         with contextlib.suppress(NotFound), _translated():
             os.unlink(url)

@@ -6,13 +6,16 @@ import selectors
 import signal
 import subprocess
 import tempfile
-import threading
 
-from shardflow.errors import Cancelled, StorageError
+from shardflow.errors import StorageError
+from shardflow.storage import urls
 from shardflow.storage.backend import Backend, Body
+from shardflow.storage.waiting import TICK, Watch
 
 
 class _Output(Body):
+    """Owns a running command."""
+
     ranged = False
 
     def __init__(self, command: str) -> None:
@@ -31,14 +34,13 @@ class _Output(Body):
         self._selector = selectors.PollSelector()
         self._selector.register(self._output, selectors.EVENT_READ)
 
-    def read(self, count: int, stop: threading.Event) -> bytes:
-        while not self._selector.select(0.05):
-            if stop.is_set():
-                raise Cancelled
+    def read(self, count: int, watch: Watch) -> bytes:
+        while not self._selector.select(TICK):
+            watch.check()
         data = os.read(self._output.fileno(), min(count, 1 << 16))
         if not data and self._process.wait():
             self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 300))
-            said = " ".join(self._errors.read().decode(errors="replace").split())
+            said = urls.scrub(" ".join(self._errors.read().decode(errors="replace").split()))
             raise StorageError(f"the command failed with status {self._process.returncode}: {said or 'no message'}")
         return data
 
@@ -52,5 +54,7 @@ class _Output(Body):
 
 
 class Pipe(Backend):
-    def open(self, url: str, start: int, end: int | None, version: str | None, stop: threading.Event) -> Body:
+    """Each read starts the command anew."""
+
+    def open(self, url: str, start: int, end: int | None, version: str | None, watch: Watch) -> Body:
         return _Output(url.removeprefix("pipe:"))

@@ -1,0 +1,79 @@
+"""Sending a file to S3 in parts, each of which is retried by itself."""
+
+import contextlib
+import mimetypes
+import os
+import threading
+from typing import Any
+
+from shardflow.limits import MiB
+from shardflow.pools.threads import Threads
+from shardflow.storage.backend import Retry
+from shardflow.storage.services.s3_client import Client, LostUpload, split
+from shardflow.storage.waiting import Watch
+
+PART_BYTES = 16 * MiB
+_MOST_PARTS = 10_000
+_PARTS_AT_ONCE = 8
+_FRESH_STARTS = 2
+
+
+class Upload:
+    """Owns one multipart upload, which it aborts unless it is completed."""
+
+    def __init__(self, client: Client, path: str, url: str, watch: Watch, retry: Retry) -> None:
+        self._client = client
+        self._path = path
+        self._bucket, self._key = split(url)
+        self._watch = watch
+        self._retry = retry
+        self._size = os.path.getsize(path)
+        self._part_bytes = max(PART_BYTES, -(-self._size // _MOST_PARTS))
+        kind = mimetypes.guess_type(url)[0]
+        self._metadata = {"ContentType": kind} if kind else {}
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self._retry(lambda: self._client.call(method, self._bucket, self._watch, Key=self._key, **arguments))
+
+    def _read(self, start: int, count: int) -> bytes:
+        with open(self._path, "rb") as file:
+            file.seek(start)
+            return file.read(count)
+
+    def run(self) -> None:
+        if self._size < 2 * self._part_bytes:
+            self._call("put_object", Body=self._read(0, self._size), **self._metadata)
+            return
+        # Some servers forget an upload at its completion, so that the retry of a lost answer finds none.
+        for _ in range(_FRESH_STARTS):
+            with contextlib.suppress(LostUpload):
+                return self._in_parts()
+        self._in_parts()
+
+    def _in_parts(self) -> None:
+        created = self._call("create_multipart_upload", **self._metadata)
+        try:
+            parts = self._send_parts(created)
+            self._call("complete_multipart_upload", UploadId=created["UploadId"], MultipartUpload={"Parts": parts})
+        except BaseException:
+            unstoppable = Watch(threading.Event(), self._watch.counts)
+            with contextlib.suppress(Exception):  # the first error is the one to tell
+                self._client.call(
+                    "abort_multipart_upload", self._bucket, unstoppable, Key=self._key, UploadId=created["UploadId"]
+                )
+            raise
+
+    def _send_parts(self, created: dict[str, Any]) -> list[dict[str, Any]]:
+        checksum = f"Checksum{created.get('ChecksumAlgorithm', '').upper()}"
+
+        def send(number: int) -> dict[str, Any]:
+            data = self._read((number - 1) * self._part_bytes, self._part_bytes)
+            sent = self._call("upload_part", UploadId=created["UploadId"], PartNumber=number, Body=data)
+            return {"PartNumber": number} | {name: sent[name] for name in ("ETag", checksum) if name in sent}
+
+        count = -(-self._size // self._part_bytes)
+        with contextlib.closing(
+            Threads(min(count, _PARTS_AT_ONCE), lambda _, part, task: send(part), "upload")
+        ) as pool:
+            tasks = [pool.submit(number) for number in range(1, count + 1)]
+            return [self._watch.result(task) for task in tasks]

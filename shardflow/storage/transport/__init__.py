@@ -1,0 +1,1 @@
+"""Single HTTP requests: connections, redirects, and what an answer means."""

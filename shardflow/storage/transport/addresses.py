@@ -1,0 +1,72 @@
+"""Where a request goes: its server, what it asks that server for, and the proxy on the way."""
+
+import base64
+import functools
+import string
+import urllib.request
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+_PORTS = {"http": 80, "https": 443}
+
+
+class Origin(NamedTuple):
+    """A server."""
+
+    scheme: str
+    host: str
+    port: int
+
+    @property
+    def authority(self) -> str:
+        """As the Host header and signatures spell it."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
+
+
+class Address(NamedTuple):
+    """A URL, taken apart."""
+
+    origin: Origin
+    target: str  # the path and the query
+    login: str | None  # as the value of an Authorization header
+
+
+def parse(url: str) -> Address:
+    """Raises ValueError for what is no HTTP address."""
+    parts = urlsplit(url)
+    if parts.scheme not in _PORTS or not parts.hostname:
+        raise ValueError(f"{parts.scheme}://{parts.hostname or ''} is not an HTTP address")
+    host = parts.hostname if parts.hostname.isascii() else parts.hostname.encode("idna").decode()
+    origin = Origin(parts.scheme, host, parts.port or _PORTS[parts.scheme])
+    target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    login = None
+    if parts.username is not None:
+        pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        login = "Basic " + base64.b64encode(pair.encode("latin-1")).decode()
+    # A signature covers the URL as typed, so only what HTTP cannot carry is quoted.
+    return Address(origin, quote(target, safe=string.punctuation), login)
+
+
+class Proxies:
+    """Those that are given by scheme, or else those of the environment, as it is now."""
+
+    def __init__(self, given: dict[str, str] | None = None) -> None:
+        self._from_environment = given is None
+        named = urllib.request.getproxies() if given is None else given
+        self._urls = {
+            scheme: url if "://" in url else f"http://{url.lstrip('/')}"
+            for scheme, url in named.items()
+            if scheme in _PORTS and url
+        }
+        self.url_for = functools.lru_cache(maxsize=1024)(self._url_for)
+
+    def _url_for(self, origin: Origin) -> str | None:
+        url = self._urls.get(origin.scheme)
+        bypassed = url and self._from_environment and urllib.request.proxy_bypass(f"{origin.host}:{origin.port}")
+        return None if bypassed else url
+
+    @property
+    def need_tls(self) -> bool:
+        """Whether one is itself reached over TLS, which the standard library's client cannot do."""
+        return any(url.lower().startswith("https://") for url in self._urls.values())
