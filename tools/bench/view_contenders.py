@@ -1,8 +1,13 @@
 """The contenders of the views case: the photos through a view, through a filter, and with joined captions."""
 
 import functools
+import http.client
 import os
 import random
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import shardflow as sf
 from tools.bench import contenders, data
@@ -11,6 +16,7 @@ from tools.bench.work import BATCH, Photos
 ONE_IN = 20
 EVERY_PHOTO = range(data.COUNTS["photos"])
 CHOSEN = sorted(random.Random(0).sample(EVERY_PHOTO, len(EVERY_PHOTO) // ONE_IN))
+_GAP = 256 << 10
 _REMOTE_EPOCHS = 4  # in each of them, a filter downloads every photo
 
 
@@ -109,14 +115,57 @@ def remote_filtered(workload, root, **options):
     return Epochs(_loader(pipe, "jpg", "cls", **options), CHOSEN, _check_raw, _REMOTE_EPOCHS)
 
 
+def remote_ranges(workload, root):
+    """One request for each run of chosen photos, signed beforehand, with nothing done to the bytes."""
+    import s3fs
+
+    endpoint = os.environ["BENCH_ENDPOINT"]
+    fs = s3fs.S3FileSystem(endpoint_url=endpoint, config_kwargs={"signature_version": "s3v4"})
+    ranges = []
+    for path in map(Path, data.shard_paths(root)):
+        target = fs.sign(f"{os.environ['BENCH_URL']}/{path.name}", 3600).removeprefix(endpoint)
+        ranges += [(target, start, end) for start, end in _chosen_ranges(path)]
+    own = threading.local()
+
+    def read(each):
+        target, start, end = each
+        if not hasattr(own, "connection"):
+            own.connection = http.client.HTTPConnection(endpoint.removeprefix("http://"))
+        own.connection.request("GET", target, headers={"Range": f"bytes={start}-{end - 1}"})
+        assert len(own.connection.getresponse().read()) == end - start
+
+    pool = ThreadPoolExecutor(64)  # enough to be bound by the CPU, and not by the latency
+
+    def one_pass():
+        list(pool.map(read, ranges * _REMOTE_EPOCHS))
+        yield contenders.Done(one_pass.expected)
+
+    one_pass.expected = totals(CHOSEN, _REMOTE_EPOCHS)
+    return one_pass
+
+
+def _chosen_ranges(path):
+    """Photos that lie close together share a range, as they do in the loader."""
+    keys = set(map(data.key, CHOSEN))
+    ranges = []
+    with tarfile.open(path) as shard:
+        for member in shard:
+            if member.name.partition(".")[0] in keys:
+                if not ranges or member.offset - ranges[-1][1] >= _GAP:
+                    ranges.append([member.offset, None])
+                ranges[-1][1] = member.offset_data + member.size
+    return ranges
+
+
 ALL = "all photos"
 VIEW = "a view"
 JOIN = "a joined caption"
+FLOOR = "floor: bare ranges of the chosen photos"
 # The view is compared with the faster of these, so that the trip to worker processes cannot flatter it.
 FILTERS = {"filter": remote_filtered, "filter, in threads": functools.partial(remote_filtered, mode="thread")}
 
 # As contenders.CASES
 CASES = {
     "local views": ("photos", {ALL: all_photos, VIEW: viewed, JOIN: captioned}),
-    "remote views": ("photos", {VIEW: remote_viewed, **FILTERS}),
+    "remote views": ("photos", {VIEW: remote_viewed, **FILTERS, FLOOR: remote_ranges}),
 }

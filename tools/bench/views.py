@@ -13,7 +13,7 @@ from pathlib import Path
 import shardflow as sf
 from tools.bench import behaviour, data, slow_s3, turns, view_contenders, view_tables
 from tools.bench.report import marked, show_ratio
-from tools.bench.view_contenders import ALL, CHOSEN, EVERY_PHOTO, FILTERS, JOIN, VIEW
+from tools.bench.view_contenders import ALL, CHOSEN, EVERY_PHOTO, FILTERS, FLOOR, JOIN, VIEW
 
 _PARTS = ("bytes", "local", "remote", "tables", "opening")
 _WITH_PHOTOS = {"bytes", "local", "remote"}
@@ -136,6 +136,7 @@ class _Parts:
             results = self._contest("remote views")
         cells = [show_ratio(each, VIEW, FILTERS, 4) for each in results]
         yield "rate: a random 5% of remote photos, against filter", cells, "4x"
+        yield "its floor, against filter", [show_ratio(each, FLOOR, FILTERS, 0) for each in results], ""
 
     def tables(self):
         small, large = view_tables.build(self._root, self._keys)
