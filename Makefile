@@ -3,12 +3,12 @@ BIN := .venv/bin
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 SOURCES := pyproject.toml setup.py $(wildcard shardflow/native/*.[ch])
 
-.PHONY: demo test test-gpu lint bench bench-gpu dist minio
+.PHONY: demo test test-gpu lint bench bench-gpu dist minio azurite
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
-test: lint minio .cache/webdataset-0.2.86 .cache/tokenizers-1.0.1
+test: lint minio azurite .cache/webdataset-0.2.86 .cache/tokenizers-1.0.1
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-gpu: .venv/.dev
@@ -51,4 +51,11 @@ minio:
 ifneq ($(CONDA),)
 	test -x .cache/tools/bin/minio || \
 		$(CONDA) create -y -q -p $(CURDIR)/.cache/tools --override-channels -c conda-forge minio-server docker-compose
+endif
+
+# Azure's own emulator. Without npm, its tests skip.
+azurite:
+ifneq ($(shell command -v npm),)
+	test -x .cache/azurite/node_modules/.bin/azurite-blob || \
+		npm install --prefix .cache/azurite --silent --no-audit --no-fund --no-update-notifier --ignore-scripts azurite@3.35.0
 endif

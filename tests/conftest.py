@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from shardflow import native
+from shardflow.storage.pace import Pace
+from tests.support import clouds
 from tests.support.minio import ENVIRONMENT, Minio, find_minio
 from tests.support.servers import Relay
 
@@ -14,8 +16,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith("AWS_") or name in ("RANK", "WORLD_SIZE")]:
+_THE_USERS = ("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN")
+for name in [name for name in os.environ if name.upper().startswith(_THE_USERS) or name in ("RANK", "WORLD_SIZE")]:
     del os.environ[name]
+os.environ.update(clouds.ENVIRONMENT)
 os.environ.update(ENVIRONMENT, AWS_ENDPOINT_URL="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many child processes would compile the package again
 # A shell starts a background job with SIGINT ignored, and the scripts that tests interrupt would inherit that.
@@ -45,6 +49,12 @@ def relay(minio):
     with Relay(minio.port) as server:
         server.options = minio.options | {"endpoint_url": server.url}
         yield server
+
+
+@pytest.fixture
+def no_hedges(monkeypatch):
+    """For tests that count requests or bytes, which a busy machine would otherwise add to."""
+    monkeypatch.setattr(Pace, "take_hedge", lambda self, very_late: False)
 
 
 @pytest.fixture

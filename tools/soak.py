@@ -1,11 +1,13 @@
-"""Two ranks read from MinIO for a long time, through faults and kills. Every sample must be accounted for.
+"""A job reads a view with joined captions from MinIO, in lanes, through faults and kills. No sample may go astray.
 
 python -m tools.soak [SECONDS]
 
-In the first half the job is killed every so often, and the server once. The second half is one unbroken run, in
-which memory, threads and file descriptors must stay flat. Faults come all the time.
+In the first half the job is killed every so often and goes on with another number of ranks, and the server is killed
+once. The second half is one unbroken run, in which memory, threads and file descriptors must stay flat. Faults come all
+the time.
 """
 
+import csv
 import json
 import os
 import random
@@ -14,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import psutil
@@ -25,35 +27,68 @@ import shardflow as sf
 from tests.support.data import jpeg, numbered
 from tests.support.minio import ENVIRONMENT, Minio
 from tests.support.ranks import torchrun_command
-from tests.support.servers import Relay
+from tests.support.servers import Refuse, Relay
 
-SAMPLES = 3001
-FAULTS = [None] * 170 + ["cut"] * 14 + [500, (503, "SlowDown")] * 7 + [(400, "ExpiredToken"), "stall"]
+SAMPLES = 4001
+CHOSEN = [number for number in range(SAMPLES) if number % 4 != 1 and number % 100 < 90]
+GLOBAL_BATCH = 48
+FAULTS = [
+    *[None] * 850,
+    *["cut"] * 70,
+    *[500] * 60,
+    *[(400, "ExpiredToken"), "stall", "drip", "mute"] * 4,
+    (503, "SlowDown"),
+    Refuse(429, "SlowDown", {"Retry-After": "1"}),
+]
+
+
+def prepare(folder, server):
+    """Gives the URL of the folder with the shards, the view and the captions."""
+    url = server.bucket()
+    shards = f"{url}/shards"
+    server.fs.put(f"{numbered(folder / 'shards', SAMPLES, 250, jpg=lambda i: jpeg(i, (256, 192)))}/", shards, True)
+    with open(folder / "captions.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("key", "txt"), *((f"{i:06d}", f"photo {i}") for i in range(SAMPLES))])
+    sf.select(shards, f"{url}/view", keys=[f"{i:06d}" for i in CHOSEN], storage_options=server.options)
+    sf.attach(shards, f"{url}/captions", folder / "captions.csv", storage_options=server.options)
+    return url
+
+
+def describe(sample):
+    assert sample["txt"] == f"photo {sample['cls']}", "a photo has another's caption"
+    return sample["cls"], int(sample["jpg"].sum())
 
 
 def train(folder, url):
     dist.init_process_group("gloo")
-    pipe = sf.shards(url, uneven="mask", block_size="256KiB", window_size="4MiB", retry_deadline=30).shuffle()
-    pipe = pipe.decode(jpg=sf.image.RandomResizedCrop(32)).map(lambda sample: (sample["jpg"], sample["cls"])).batch(32)
-    loader, checkpoint = sf.Loader(pipe, workers=1), folder / "state.json"
+    options = {"uneven": "mask", "block_size": "256KiB", "window_size": "4MiB", "retry_deadline": 30}
+    pipe = sf.shards(f"{url}/shards", view=f"{url}/view", join=f"{url}/captions", **options).shuffle()
+    pipe = pipe.decode(jpg=sf.image.RandomResizedCrop(32)).map(describe)
+    loader = sf.Loader(pipe.batch(GLOBAL_BATCH // dist.get_world_size()), lanes=6, workers=1)
+    checkpoint = folder / "state.json"
+    step = 0
     if checkpoint.exists():
-        loader.load_state_dict(json.loads(checkpoint.read_text()))
-    with open(folder / f"log-{dist.get_rank()}-{os.getpid()}", "w", buffering=1) as log:
+        step, state = json.loads(checkpoint.read_text())
+        loader.load_state_dict(state)
+    with open(folder / f"log-{os.getpid()}", "w", buffering=1) as log:
         while True:
             epoch = loader.epoch
-            for step, ((images, numbers), valid) in enumerate(loader):
-                print(json.dumps([epoch, int(images.sum()), numbers[valid].tolist()]), file=log)
+            for (numbers, pixels), valid in loader:
+                step += 1
+                samples = list(zip(numbers[valid].tolist(), pixels[valid].tolist()))
+                job = os.getppid()
+                print(json.dumps([job, epoch, step, samples, loader.stats()["hedges_won"]]), file=log)
                 dist.all_reduce(torch.ones(1))
                 time.sleep(0.02)
                 if step % 7 == 0 and dist.get_rank() == 0:
-                    checkpoint.with_suffix(".new").write_text(json.dumps(loader.state_dict()))
+                    checkpoint.with_suffix(".new").write_text(json.dumps([step, loader.state_dict()]))
                     checkpoint.with_suffix(".new").replace(checkpoint)
 
 
-def run_job(folder, url, seconds, midway=None):
+def run_job(folder, url, ranks, seconds, midway=None):
     """Gives (memory, threads, descriptors) of the ranks and their workers for each second, and then kills them."""
     job, usage = (
-        psutil.Popen(torchrun_command(2, "-m", "tools.soak", "train", folder, url), stdout=subprocess.DEVNULL),
+        psutil.Popen(torchrun_command(ranks, "-m", "tools.soak", "train", folder, url), stdout=subprocess.DEVNULL),
         [],
     )
     try:
@@ -74,20 +109,25 @@ def run_job(folder, url, seconds, midway=None):
 
 
 def account(folder):
-    """A batch that is run again after a kill must come out the same, pixels included, and so counts once."""
-    batches, lines = defaultdict(set), 0
+    """A step that is run again after a kill must hold the same samples and pixels on any number of ranks."""
+    steps = defaultdict(lambda: defaultdict(Counter))  # by epoch and step, and then by job
+    hedges = 0
     for path in folder.glob("log-*"):
+        won = 0
         for line in path.read_text().split("\n")[:-1]:
-            epoch, pixels, numbers = json.loads(line)
-            batches[epoch].add((pixels, *numbers))
-            lines += 1
-    for epoch in range(max(batches)):
-        numbers = sorted(number for _, *batch in batches[epoch] for number in batch)
-        assert numbers == list(range(SAMPLES)), (
-            f"epoch {epoch} has {len(numbers)} samples, {len(set(numbers))} different"
-        )
-    replayed = lines - sum(map(len, batches.values()))
-    print(f"{max(batches)} epochs of {SAMPLES} samples, each sample once; {replayed} batches replayed after kills")
+            job, epoch, step, samples, won = json.loads(line)
+            steps[epoch, step][job].update(map(tuple, samples))
+        hedges += won
+    epochs = defaultdict(list)
+    for (epoch, step), runs in steps.items():
+        fullest = max(runs.values(), key=len)  # a job that was killed in a step may have logged only part of it
+        assert all(each <= fullest for each in runs.values()), f"step {step} came out differently"
+        epochs[epoch] += [number for number, _ in fullest.elements()]
+    for epoch in range(max(epochs)):
+        numbers = sorted(epochs[epoch])
+        assert numbers == CHOSEN, f"epoch {epoch} has {len(numbers)} samples, {len(set(numbers))} different"
+    replayed = sum(len(runs) > 1 for runs in steps.values())
+    print(f"{max(epochs)} epochs of {len(CHOSEN)} samples, each once; {replayed} steps replayed; {hedges} hedges won")
 
 
 def main(seconds=660.0):
@@ -95,12 +135,18 @@ def main(seconds=660.0):
     rng = random.Random(0)
     with tempfile.TemporaryDirectory() as name, Minio(name) as server, Relay(server.port) as relay:
         folder, deadline, kills = Path(name), time.monotonic() + seconds / 2, 0
-        url = server.upload(numbered(folder / "shards", SAMPLES, 250, jpg=lambda i: jpeg(i, (256, 192))))
+        url = prepare(folder, server)
         os.environ["AWS_ENDPOINT_URL"], relay.fault = relay.url, lambda request: rng.choice(FAULTS)
         while time.monotonic() < deadline:
-            run_job(folder, url, rng.uniform(20, 45), None if kills else lambda: (server.stop(), server.start()))
+            run_job(
+                folder,
+                url,
+                (2, 3, 1)[kills % 3],
+                rng.uniform(20, 45),
+                None if kills else lambda: (server.stop(), server.start()),
+            )
             kills += 1
-        usage = run_job(folder, url, seconds / 2)
+        usage = run_job(folder, url, 2, seconds / 2)
         print(f"{kills + 1} kills, 1 server restart, {len(relay.requests):,} requests, 15% of them faulty")
         account(folder)
     quarter = len(usage) // 4

@@ -72,7 +72,7 @@ def test_a_huge_pattern_is_refused_at_once():
             sf.shards(pattern)
 
 
-def test_a_large_manifest_needs_no_request_for_each_shard(minio, relay):
+def test_a_large_manifest_needs_no_request_for_each_shard(minio, relay, no_hedges):
     url = minio.bucket()
     shards = [{"name": f"{i}.tar", "samples": 10, "size": 20480, "index": "0" * 32} for i in range(100_000)]
     minio.fs.pipe_file(

@@ -25,7 +25,7 @@ def entries(cache):
 
 
 @both_ways
-def test_a_second_epoch_fetches_no_payload_on_any_rank(folder, minio, relay, tmp_path, index):
+def test_a_second_epoch_fetches_no_payload_on_any_rank(folder, minio, relay, tmp_path, index, no_hedges):
     options = {"storage_options": relay.options, "cache_dir": tmp_path, "index": index, "block_size": "64KiB"}
     url = minio.upload(folder)
     loaders = [sf.Loader(ids(url, rank=rank, world_size=2, uneven="keep", **options), workers=0) for rank in range(2)]

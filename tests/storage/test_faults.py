@@ -1,4 +1,4 @@
-"""MinIO and HTTP servers behind faults."""
+"""Faults that are particular to S3, and those of commands and other file systems."""
 
 import gzip
 import itertools
@@ -6,37 +6,20 @@ import threading
 
 import fsspec
 import pytest
-from torch.utils.data import DataLoader
 
 import shardflow as sf
-from tests.support.data import flat, ids, numbered, plain
+from tests.support.data import flat, ids, numbered
 from tests.support.minio import Minio
 from tests.support.ranks import cli
 from tests.support.servers import Files, Relay
+from tests.support.storage import epoch, in_turn
 
 both_ways = pytest.mark.parametrize("index", ["auto", False])
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return numbered(tmp_path_factory.mktemp("faults"), 120, 30, bin=lambda i: bytes([i]) * 20_000)
-
-
-@pytest.fixture(scope="module")
 def remote(folder, minio):
     return minio.upload(folder)
-
-
-def epoch(source, **options):
-    with sf.Loader(
-        sf.shards(source, block_size="128KiB", window_size="512KiB", **options).shuffle().batch(16)
-    ) as loader:
-        return plain(list(loader)), loader.stats()
-
-
-def in_turn(*faults, most=10**9):
-    turns = itertools.islice(itertools.cycle(faults), most)
-    return lambda request: next(turns, None) if request.command == "GET" else None
 
 
 FAULTS = {
@@ -56,7 +39,7 @@ def test_faults_change_no_batch(folder, remote, relay, fault, index):
 
 
 @both_ways
-def test_a_cut_read_goes_on_at_its_offset(folder, remote, relay, index):
+def test_a_cut_read_goes_on_at_its_offset(folder, remote, relay, index, no_hedges):
     pipe = sf.shards(remote, index=index, storage_options=relay.options)
     relay.fault = in_turn("cut", most=12)
     loader = sf.Loader(pipe, workers=0)
@@ -82,28 +65,13 @@ def test_the_server_may_restart(folder, minio, tmp_path, index):
 
 
 @pytest.mark.parametrize("world_size", [1, 3, 8])
-def test_an_epoch_fetches_each_byte_once(folder, remote, relay, world_size):
+def test_an_epoch_fetches_each_byte_once(folder, remote, relay, world_size, no_hedges):
     for rank in range(world_size):
         list(sf.Loader(ids(remote, storage_options=relay.options, rank=rank, world_size=world_size), workers=0))
     assert relay.bytes_sent() < 1.05 * sum(path.stat().st_size for path in folder.glob("*.tar"))
 
 
-def test_an_outage_is_never_taken_for_no_manifest(folder, remote, relay):
-    with Files(folder) as files:
-        for server, url, options in ((relay, remote, relay.options), (files, files.url, None)):
-            server.fault = lambda request: 503 if "shardflow.json" in request.path else None
-            with pytest.raises(sf.ShardflowError, match=r"shardflow\.json: gave up.*503"):
-                sf.shards(url + "/shard-000000.tar", storage_options=options, retry_deadline=0.5)
-
-
-def test_an_outage_is_never_skipped(remote, relay):
-    pipe = ids(remote, storage_options=relay.options, retry_deadline=0.5, errors="skip")
-    relay.fault = lambda request: 500
-    with pytest.raises(sf.ShardflowError, match="gave up"):
-        list(pipe)
-
-
-def test_permanent_errors_are_not_retried_and_name_the_fix(remote, relay, monkeypatch):
+def test_permanent_errors_are_not_retried_and_name_the_fix(remote, relay, monkeypatch, no_hedges):
     endpoint = {"endpoint_url": relay.url}
     cases = [
         (remote, relay.options | {"secret": "wrong"}, "access denied.*AWS_PROFILE"),
@@ -134,26 +102,6 @@ def test_aws_variables_and_profiles_work(remote, minio, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "120 samples" in cli("info", remote, "--profile", "team", "--endpoint-url", minio.endpoint).stdout
     assert "access denied" in cli("info", remote, "--anonymous", ok=False).stderr
-
-
-@both_ways
-def test_an_object_that_changes_is_noticed(minio, tmp_path, index):
-    url = minio.upload(numbered(tmp_path / "a", 10, txt=lambda i: "old"))
-    pipe = sf.shards(url, index=index, storage_options=minio.options, errors="skip", verify=False)
-    assert len(list(pipe)) == 10
-    minio.fs.put_file(
-        str(numbered(tmp_path / "b", 10, txt=lambda i: "new") / "shard-000000.tar"), url + "/shard-000000.tar"
-    )
-    with pytest.raises(sf.ShardflowError, match="changed while"):
-        list(pipe)
-
-
-def test_clients_work_after_a_fork(remote, minio):
-    pipe = ids(remote, storage_options=minio.options)
-    assert len(list(pipe)) == 120
-    assert sorted(flat(list(DataLoader(pipe, batch_size=None, num_workers=2, multiprocessing_context="fork")))) == list(
-        range(120)
-    )
 
 
 @both_ways
@@ -205,3 +153,20 @@ def test_any_fsspec_file_system(tmp_path):
     assert sorted(flat(list(ids(url + "-gz/*.tgz")))) == list(range(10, 20))
     with pytest.raises(sf.ShardflowError, match="nope"):
         sf.shards("nope://bucket/a.tar")
+    assert len(sf.shards(numbered(url + "[v2]", 12))) == 12
+
+
+def test_a_missing_package_names_its_extra(monkeypatch):
+    def missing(scheme):
+        raise ImportError("Please install gcsfs")
+
+    monkeypatch.setattr(fsspec, "get_filesystem_class", missing)
+    with pytest.raises(sf.ShardflowError, match=r"\[gcs\] extra"):
+        sf.shards("gs://bucket/a.tar")
+
+
+def test_a_local_folder_with_brackets_takes_a_pattern(tmp_path):
+    numbered(tmp_path / "set[v2]", 3)
+    numbered(tmp_path / "set2", 5)
+    assert len(sf.shards(tmp_path / "set[v2]/*.tar")) == 3
+    assert len(sf.shards(tmp_path / "set[12]/*.tar")) == 5

@@ -8,6 +8,8 @@ import time
 import urllib.request
 from pathlib import Path
 
+from shardflow.deferred import cached
+
 ROOT = Path(__file__).parents[2]
 KEY, SECRET = "dummy-key", "dummy-secret"
 ENVIRONMENT = {
@@ -64,11 +66,12 @@ class Minio:
     def __exit__(self, *exception):
         self.stop()
 
-    @property
+    @cached
     def fs(self):
         import s3fs
 
-        return s3fs.S3FileSystem(**self.options, use_listings_cache=False)
+        # A forked child empties fsspec's cache, and closing a client there leaves the parent's connections deaf.
+        return s3fs.S3FileSystem(**self.options, use_listings_cache=False, skip_instance_cache=True)
 
     def bucket(self):
         name = f"bucket-{os.urandom(6).hex()}"

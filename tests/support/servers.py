@@ -7,7 +7,16 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+
+class Refuse(NamedTuple):
+    """A fault that takes the place of the answer."""
+
+    status: int
+    code: str = "InternalError"  # as S3 gives it
+    headers: dict | None = None
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -21,12 +30,14 @@ class _Handler(BaseHTTPRequestHandler):
         owner = self.server.owner
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         owner.requests.append((self.command, self.path))
-        fault = owner.fault(self)
+        fault = owner.fault(self) or None
         time.sleep(owner.latency)
         if isinstance(fault, (int, tuple)):
-            status, code = fault if isinstance(fault, tuple) else (fault, "InternalError")
+            status, code, headers = Refuse(*fault) if isinstance(fault, tuple) else Refuse(fault)
             text = f"<Error><Code>{code}</Code></Error>".encode()
-            return self.send(status, {"Content-Length": len(text)}, [text], None)
+            return self.send(status, {"Content-Length": len(text), **(headers or {})}, [text], None)
+        if fault == "mute":
+            owner.closed.wait(60)
         with owner.respond(self, body) as (status, headers, parts):
             self.send(status, headers, parts, fault)
 
@@ -38,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         sent, started = 0, time.monotonic()
         most = int(headers.get("Content-Length", 0)) // 2 if fault else None
+        if fault == "drip":
+            return self.drip(b"".join(parts))
         for part in parts if self.command != "HEAD" else ():
             part = part if most is None else part[: most - sent]
             owner.sent.append((self.path, len(part)))
@@ -50,10 +63,16 @@ class _Handler(BaseHTTPRequestHandler):
                 self.close_connection = True
                 return
 
+    def drip(self, data):
+        for at in range(len(data)):
+            self.wfile.write(data[at : at + 1])
+            if self.server.owner.closed.wait(0.02):
+                return
+
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
 
 
-class _Quiet(ThreadingHTTPServer):
+class Quiet(ThreadingHTTPServer):
     request_queue_size = 256
 
     def handle_error(self, request, address):
@@ -61,14 +80,20 @@ class _Quiet(ThreadingHTTPServer):
 
 
 class _Server:
-    """`fault(request)` gives None, "cut" or "stall" (half way through the body), a status, or (status, S3 code)."""
+    """`fault(request)` gives None, a status, a `Refuse`, or one of these words.
 
-    def __init__(self, latency=0.0, rate=None):
+    "cut" and "stall" come half way through the body, "drip" sends it byte by byte, and "mute" sends nothing at all.
+    """
+
+    def __init__(self, latency=0.0, rate=None, tls=None):
         self.fault, self.latency, self.rate = lambda request: None, latency, rate
         self.requests, self.sent, self.closed = [], [], threading.Event()
-        self._server = _Quiet(("127.0.0.1", 0), _Handler)
+        self._server = Quiet(("127.0.0.1", 0), _Handler)
         self._server.owner = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True, do_handshake_on_connect=False)
+        self.port = self._server.server_port
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
@@ -102,20 +127,24 @@ class Relay(_Server):
 
 
 class Files(_Server):
-    def __init__(self, folder, ranges=True):
-        super().__init__()
+    def __init__(self, folder, ranges=True, **options):
+        super().__init__(**options)
         self._folder, self._ranges = Path(folder), ranges
 
     @contextlib.contextmanager
     def respond(self, request, body):
-        path = self._folder / unquote(request.path.partition("?")[0]).lstrip("/")
+        yield self.answer(request, body)
+
+    def answer(self, request, body):
+        return self.file(request, self._folder / unquote(urlsplit(request.path).path).lstrip("/"))
+
+    def file(self, request, path):
         if not path.is_file():
-            yield 404, {"Content-Length": 0}, []
-            return
+            return 404, {"Content-Length": 0}, []
         data, status, headers = path.read_bytes(), 200, {"ETag": f'"{path.stat().st_mtime_ns}"'}
         if self._ranges and (match := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", ""))):
             start, size = int(match[1]), len(data)
             data = data[start : int(match[2] or size) + 1]
             status, span = (206, f"{start}-{start + len(data) - 1}") if data else (416, "*")
             headers["Content-Range"] = f"bytes {span}/{size}"
-        yield status, headers | {"Content-Length": len(data)}, [data]
+        return status, headers | {"Content-Length": len(data)}, [data]

@@ -25,9 +25,13 @@ def refusal_behind(error: BaseException | None) -> Refusal | None:
     """The HTTP answer that a library's error, or its cause, stands for."""
     while error:
         response = getattr(error, "response", None)
-        statuses = (
-            getattr(each, name, None) for each in (response, error) for name in ("status_code", "status", "code")
-        )
+        statuses = [
+            getattr(response, "status_code", None),
+            getattr(error, "status", None),
+            getattr(error, "code", None),
+        ]
+        if "aiohttp.http_exceptions" in (type(error).__module__, type(error.__cause__).__module__):
+            return None  # aiohttp gives a broken answer the status 400
         if status := next((each for each in statuses if isinstance(each, int) and 400 <= each < 600), None):
             headers = getattr(response, "headers", None) or {}
             return Refusal(status, {name.lower(): value for name, value in headers.items()})

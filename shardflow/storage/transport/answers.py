@@ -12,7 +12,7 @@ from shardflow.limits import KiB
 from shardflow.storage.backend import Body, Changed, Empty, Throttled, Transient
 from shardflow.storage.waiting import Stopwatch, Watch
 
-_CONTENT_RANGE = re.compile(r"(?:bytes[ =]*)?(?:(\d{1,20})-(\d{1,20})|\*)(?:/(?:(\d{1,20})|\*))?", re.IGNORECASE)
+_CONTENT_RANGE = re.compile(r"(?:bytes[ =]*)?(?:(\d{1,20})-(-1|\d{1,20})|\*)(?:/(?:(\d{1,20})|\*))?", re.IGNORECASE)
 _RATE_LIMIT_RESET = re.compile(r";\s*r=0\s*;\s*t=(\d{1,10})")  # the RateLimit header, which the Hub sends
 _LONGEST_REFUSAL = 64 * KiB
 _LEAST_RATE = KiB  # bytes a second
@@ -72,10 +72,16 @@ def _asked_pause(headers: Any) -> float | None:
     value = (headers.get("retry-after") or "").strip()
     if re.fullmatch(r"\d{1,10}(\.\d*)?", value):
         return float(value)
-    if date := email.utils.parsedate_tz(value):
-        sent = email.utils.parsedate_tz(headers.get("date") or "")  # the server's clock may not be ours
-        return max(0.0, email.utils.mktime_tz(date) - (email.utils.mktime_tz(sent) if sent else time.time()))
-    return None
+    until = _time_of(value)
+    now = _time_of(headers.get("date") or "") or time.time()  # the server's clock may not be ours
+    return None if until is None else max(0.0, until - now)
+
+
+def _time_of(date: str) -> float | None:
+    try:
+        return email.utils.parsedate_to_datetime(date).timestamp()
+    except (ValueError, OverflowError):
+        return None
 
 
 def sort_refusal(refusal: Refusal, access: str, detail: str = "", throttled: bool = False) -> Exception:
