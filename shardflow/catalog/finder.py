@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -219,23 +219,21 @@ class Finder:
             folders[urls.split(shard.url)[0]].append(shard)
         missing: list[str] = []
         to_ask: list[Shard] = []
-        unlisted: set[str] = set()  # folders that we may not list
         for folder, members in folders.items():
             names = [urls.split(shard.url)[1] for shard in members]
             try:
                 listed = self._storage.files(folder, os.path.commonprefix(names)) if len(names) > 1 else None
             except Denied:
                 listed = None
-                unlisted.add(folder)
             if listed is None:
                 to_ask += members
             else:
                 self._note({shard.url: listed[name] for shard, name in zip(members, names) if name in listed})
                 missing += [shard.url for shard in members if shard.url not in self._found]
         ask = [s.url for s in to_ask if s.samples is None or self._skip_missing or len(to_ask) <= _ASKED]
-        return missing + self._ask_for(ask, unlisted)
+        return missing + self._ask_for(ask)
 
-    def _ask_for(self, asked: list[str], unlisted: set[str]) -> list[str]:
+    def _ask_for(self, asked: list[str]) -> list[str]:
         """Those that do not exist. To whoever may not list, storage says "denied" of a missing object too."""
         denials: dict[str, Denied] = {}
 
@@ -243,20 +241,29 @@ class Finder:
             try:
                 return self._size(url)
             except Denied as error:
-                if urls.split(url)[0] not in unlisted or not self._skip_missing:
+                if not self._skip_missing or urls.is_http(url) or urls.scheme(url) == "file":
                     raise
                 denials[url] = error
                 return False
 
         with ThreadPoolExecutor(16) as pool:
             missing = [url for url, found in zip(asked, pool.map(exists, asked)) if not found]
-        readable = {urls.split(url)[0] for url in asked if url in self._found}
-        for url, error in denials.items():
-            if urls.split(url)[0] not in readable:
+        readable = {urls.root(url) for url in asked if url in self._found}
+        named = Counter(urls.split(url)[0] for url in asked)
+        denied = Counter(urls.split(url)[0] for url in denials)
+        for folder, (url, error) in {urls.split(url)[0]: (url, error) for url, error in denials.items()}.items():
+            if urls.root(url) not in readable or denied[folder] == named[folder] > 1 or self._may_list(url):
                 raise error
         if denials:
             log.warning("with no right to list, a denied shard cannot be told from a missing one, and counts as that")
         return missing
+
+    def _may_list(self, url: str) -> bool:
+        try:
+            self._storage.files(*urls.split(url))
+        except Denied:
+            return False
+        return True
 
     def _present(self, shards: list[Shard]) -> list[Shard]:
         trusted = len(shards) > _LISTED and not self._skip_missing

@@ -25,7 +25,7 @@ _BRACE_TOKEN = re.compile(
 )
 _NEMO_RANGE = re.compile(r"_OP_(\d+\.\.\d+)_CL_")  # braces, spelled so that they pass through job schedulers
 _RANGE_LETTERS = string.ascii_uppercase + string.ascii_lowercase
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
+_WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
 
 # Whether a folder holds files, since braces may name it a thousand times.
 _folders: "weakref.WeakKeyDictionary[Storage, dict[tuple[str, bool], bool]]" = weakref.WeakKeyDictionary()
@@ -130,10 +130,14 @@ def fixed_part(storage: Storage, url: str) -> str:
     if urls.is_http(url):
         return url.partition("*")[0] if "*" in urls.split_query(url)[0] else url
     first = _WILDCARD.search(url)
-    folder = url.partition("*")[0].rpartition("/")[0]
-    deep = "/" in url[len(folder) + 1 :] or "**" in url
-    if first and first.start() < len(folder) and _holds_files(storage, folder, deep):
-        first = _WILDCARD.search(url, len(folder))
+    while first and (slash := url.find("/", first.start())) >= 0 and "*" not in url[:slash]:
+        # Is the folder there, as far as the next name with a wildcard?
+        later = _WILDCARD.search(url, slash)
+        folder = url[: later.start() if later else None].rpartition("/")[0]
+        deep = "/" in url[len(folder) + 1 :] or "**" in url
+        if not _holds_files(storage, folder, deep):
+            break
+        first = later
     may_be_a_name = "*" not in url or urls.scheme(url) == "file"
     return url if not first or (may_be_a_name and _exists(storage, url)) else url[: first.start()]
 

@@ -119,9 +119,9 @@ class Reader:
 
         whole = _whole_blocks(index, first, stop, step) if cache else run
         start, end = int(whole.starts[0]), int(whole.ends[-1])
-        fetch = functools.partial(self._storage.read_range, shard.url, start, end, shard.size, self.shards.verify)
+        fetch = functools.partial(self._storage.read_range, shard.url, start, end, shard.size)
         key = (name, shard.content, start, end)
-        return cut(self._through_cache(key, fetch, lambda data: not block.mismatches(whole, data, start)))
+        return cut(self._through_cache(shard, key, fetch, lambda data: not block.mismatches(whole, data, start)))
 
     def fitting_step(self, number: int, first: int, stop: int, step: int) -> int:
         """The cache holds whole blocks, but not one that a few huge samples have made many times too large."""
@@ -142,9 +142,9 @@ class Reader:
         self._check_member(name, gathering.largest_member)
         key = (name, shard.content, xxh3_128_hexdigest(repr(ranges).encode()) if self.shards.cache else "")
         fetch = functools.partial(self._read_ranges, shard, ranges)
-        return self._through_cache(key, fetch, lambda data: not gathering.mismatches(data))
+        return self._through_cache(shard, key, fetch, lambda data: not gathering.mismatches(data))
 
-    def _read_ranges(self, shard: Shard, ranges: Ranges) -> bytes:
+    def _read_ranges(self, shard: Shard, ranges: Ranges, any_replica: bool) -> bytes:
         gap = SKIPPABLE if urls.scheme(shard.url) == "file" else REMOTE_GAP
         parts: list[bytes] = []
         for _, sweep in itertools.groupby(ranges, lambda each: (each[0] - ranges[0][0]) // _LARGEST_SWEEP):
@@ -154,7 +154,7 @@ class Reader:
                     reads.append([])
                 reads[-1].append((low, high))
             bounds = [(read[0][0], read[-1][1]) for read in reads]
-            for read, data in zip(reads, self._storage.read_ranges(shard.url, bounds, shard.size, self.shards.verify)):
+            for read, data in zip(reads, self._storage.read_ranges(shard.url, bounds, shard.size, any_replica)):
                 parts += [data[low - read[0][0] : high - read[0][0]] for low, high in read]
         return b"".join(parts)
 
@@ -162,18 +162,23 @@ class Reader:
         if size > self.shards.limits.member:
             raise ShardError(f"{name}: " + refusal(self.shards.limits, "member", f"a member has {size:,} bytes"))
 
+    def _fetch(self, shard: Shard, fetch: Callable[[bool], bytes], is_sound: Callable[[bytes], bool]) -> bytes:
+        """Sound bytes may come from any of a web server's replicas. Others must be the first version's own damage."""
+        data = fetch(self.shards.verify)
+        return fetch(False) if self._storage.has_varied(shard.url) and not is_sound(data) else data
+
     def _through_cache(
-        self, key: tuple[object, ...], fetch: Callable[[], bytes], is_sound: Callable[[bytes], bool]
+        self, shard: Shard, key: tuple[object, ...], fetch: Callable[[bool], bytes], is_sound: Callable[[bytes], bool]
     ) -> bytes:
         cache = self.shards.cache
         if not cache:
-            return fetch()
+            return self._fetch(shard, fetch, is_sound)
         with self._turn(key):
             if (data := cache.get(key)) is not None:
                 self._storage.counts["cache_hits"] += 1
                 return data
             self._storage.counts["cache_misses"] += 1
-            data = fetch()
+            data = self._fetch(shard, fetch, is_sound)
             if is_sound(data):  # damage may be mended at the source
                 cache.put(key, data)
         return data
@@ -192,7 +197,7 @@ class Reader:
             start = int(run.starts[0])
             end = int(run.ends[0])
             if end - start <= self.shards.limits.member:
-                data = self._storage.read_range(shard.url, start, end, shard.size, checked=True)
+                data = self._storage.read_range(shard.url, start, end, shard.size, any_replica=True)
                 failed.append(bool(block.mismatches(run, data, start)))
         return failed
 

@@ -10,18 +10,18 @@ from shardflow.limits import MiB
 from shardflow.storage import urls
 from shardflow.storage.backend import Backend, Body, Changed, Retry, Transient
 from shardflow.storage.hedging import Race
-from shardflow.storage.replicas import are_replicas
 from shardflow.storage.waiting import Watch
 
 _LARGEST_SKIP = 4 * MiB
+_ASKS_FOR_A_REPLICA = 64  # of eight, all miss a certain one in 1 case of 5,000
 
 
 class Versions:
-    """The version in which each object was first seen, and the others that have turned out to be the same bytes."""
+    """The version in which each object was first seen, and the objects that were since seen in another."""
 
     def __init__(self) -> None:
         self.first: dict[str, str] = {}
-        self.same: set[tuple[str, str, str]] = set()  # the URL, the version that is wanted, and the other
+        self.varying: set[str] = set()
 
 
 @dataclass
@@ -52,10 +52,14 @@ class Download:
         watch: Watch,
         span: tuple[int, int | None],
         size: int | None,
-        versions: Versions | None,
+        versions: Versions,
         version: str | None,
+        any_replica: bool = False,
     ) -> None:
-        """The object must have `size`, and `version` or else the one that `versions` first noted; with None, any."""
+        """The object must have `size`, and `version` or else the one that `versions` first noted.
+
+        With `any_replica`, a web server may give another, since the reader can tell whether the bytes are right.
+        """
         self._url = url
         self._find_backend = find_backend
         self._retry = retry
@@ -63,7 +67,8 @@ class Download:
         self.position, self._end = span
         self.size = size
         self._versions = versions
-        self._version = version or (versions.first.get(url) if versions else None)
+        self._version = version or versions.first.get(url)
+        self._any_replica = any_replica
         self.encoding: str | None = None
         self._open: _Open | None = None
 
@@ -93,13 +98,13 @@ class Download:
 
     def _attempt(self, count: int) -> bytes:
         try:
-            if self._open and self._open.at == self._open.body.end and self.size is not None:
+            if self._open and self._open.at == self._open.body.end:
                 self.close()  # the server sent less than was asked for, as it may
             if not self._open:
                 ask = functools.partial(self._ask, self.position)
                 body = open_hedged(self._find_backend(), self._url, ask, self._watch)
                 self._open = _Open(body, body.offset)
-                self._accept(body, self.position, self._watch)
+                self._accept(body, self.position)
             return self._read_hedged(self._open, count)
         except BaseException:
             self.close()
@@ -124,7 +129,7 @@ class Download:
         """In a hedge's thread."""
         body = self._ask(position, watch)
         try:
-            self._accept(body, position, watch)
+            self._accept(body, position)
             return self._read(_Open(body, body.offset), position, count, watch)
         except BaseException:
             body.close()
@@ -134,19 +139,31 @@ class Download:
         while current.at < position and _pull(current, min(position - current.at, _LARGEST_SKIP), watch):
             pass
         data = _pull(current, count, watch) if current.at == position else b""
-        if not data and self.size is not None and current.at < self.size:
-            raise Transient(f"the data stopped at byte {current.at:,} of {self.size:,}")
+        end = current.body.end if self.size is None else self.size
+        if not data and end is not None and current.at < end:
+            raise Transient(f"the data stopped at byte {current.at:,} of {end:,}")
         return current, data
 
     def _ask(self, position: int, watch: Watch) -> Body:
-        watch.counts["requests"] += 1
-        return self._find_backend().open(self._url, position, self._end, self._version, watch)
+        """For the version that is wanted. A web server's replicas may each have an ETag of their own for equal bytes.
 
-    def _accept(self, body: Body, position: int, watch: Watch) -> None:
-        if body.version and self._versions:
-            self._version = self._version or self._versions.first.setdefault(self._url, body.version)
-            if body.version != self._version and not self._is_replica(self._versions, self._version, body, watch):
-                raise Changed
+        Nothing tells those from a file that is being replaced, so it is asked until the right replica answers.
+        """
+        backend = self._find_backend()
+        for _ in range(_ASKS_FOR_A_REPLICA if backend.has_replicas else 1):
+            watch.counts["requests"] += 1
+            body = backend.open(self._url, position, self._end, self._version, watch)
+            if body.version:
+                self._version = self._version or self._versions.first.setdefault(self._url, body.version)
+            if body.version in (None, self._version):
+                return body
+            if backend.has_replicas and self._any_replica:
+                self._versions.varying.add(self._url)
+                return body
+            body.close()  # unread, so its connection ends, and the next may reach another replica
+        raise Changed
+
+    def _accept(self, body: Body, position: int) -> None:
         if None not in (body.size, self.size) and body.size != self.size:
             raise ShardError(
                 f"{urls.redact(self._url)}: the shard has {body.size:,} bytes where {self.size:,} were expected, so it "
@@ -157,20 +174,6 @@ class Download:
         self.encoding = body.encoding
         if body.size is not None:
             self.size = body.size
-
-    def _is_replica(self, versions: Versions, wanted: str, body: Body, watch: Watch) -> bool:
-        backend = self._find_backend()
-        if not backend.has_replicas or not body.version or self.size not in (None, body.size):
-            return False
-
-        def open_range(start: int, end: int) -> Body:
-            watch.counts["requests"] += 1
-            return backend.open(self._url, start, end, None, watch)
-
-        pair = self._url, wanted, body.version
-        if pair not in versions.same and are_replicas(open_range, {wanted, body.version}, watch):
-            versions.same.add(pair)
-        return pair in versions.same
 
 
 def _pull(current: _Open, count: int, watch: Watch) -> bytes:

@@ -13,6 +13,7 @@ from shardflow.storage.waiting import Stopwatch, Watch
 T = TypeVar("T")
 
 _MOST_HEDGES = 3  # for one read, since a hedge may straggle too
+_LONGEST_PAUSE = 30.0  # seconds that a hedge's answer can order. An ordinary read then learns of the rest
 _VERY_LATE = 3  # times the patience
 
 
@@ -81,7 +82,7 @@ class Race(Watch, Generic[T]):
             result = self._hedge(watch)
         except Throttled as error:
             self.counts["throttled"] += 1
-            self._pace.note_throttling(error.seconds)
+            self._pace.note_throttling(min(error.seconds, _LONGEST_PAUSE))
             return
         except (Exception, Cancelled):
             return

@@ -61,6 +61,11 @@ class Retrier:
                 if isinstance(error, Throttled) and pace:
                     self._answered.add(urls.scheme(url))
                     watch.counts["throttled"] += 1
+                    if error.seconds > self.deadline:
+                        raise StorageError(
+                            f"{urls.redact(url)}: {cause}: the server asks for a pause of {error.seconds:.0f} s; "
+                            "retry_deadline= waits longer"
+                        ) from None
                     pace.note_throttling(error.seconds)
             failing_since = failing_since or time.monotonic()
             self._judge(url, cause, time.monotonic() - failing_since)
@@ -80,11 +85,8 @@ class Retrier:
     def _obey(self, url: str, pace: Pace, watch: Watch) -> None:
         """One Retry-After holds back all requests to its server."""
         while seconds := pace.pause_left():
-            asked = f"the server asks for a pause of {seconds:.0f} s"
-            if seconds > self.deadline:
-                raise StorageError(f"{asked}, since it gets too many requests; retry_deadline= waits longer")
             if seconds > _QUIET_SECONDS:
-                self._warn(f"{urls.redact(url)}: {asked}; waiting")
+                self._warn(f"{urls.redact(url)}: the server asks for a pause of {seconds:.0f} s; waiting")
             watch.stop.wait(seconds + _jitter.uniform(0, min(1.0, seconds / 10)))
             watch.check()
 

@@ -73,14 +73,11 @@ class Storage:
         other._backends = self._backends
         return other
 
-    def options_for(self, url: str) -> dict[str, Any]:
-        return clients.options_for(self.options, url)
-
     def _backend(self, url: str) -> Backend:
         key = os.getpid(), clients.service(url)
         if key not in self._backends:
             stall = min(_LONGEST_STALL, max(1.0, self.retry_deadline / 10))
-            shared = clients.backend_for(url, self.options_for(url), stall)
+            shared = clients.backend_for(url, clients.options_for(self.options, url), stall)
             self._backends.setdefault(key, (shared.for_source(), shared))
         return self._backends[key][0]
 
@@ -92,40 +89,45 @@ class Storage:
         url: str,
         span: tuple[int, int | None],
         size: int | None,
-        versions: Versions | None,
+        versions: Versions,
         version: str | None = None,
+        any_replica: bool = False,
     ) -> Download:
         find_backend = functools.partial(self._backend, url)
         retry = functools.partial(self._retry, url)
-        return Download(url, find_backend, retry, self._watch, span, size, versions, version)
+        return Download(url, find_backend, retry, self._watch, span, size, versions, version, any_replica)
+
+    def _versions_for(self, url: str) -> Versions:
+        """A local file may be touched or copied back between reads; its size and checksums guard it."""
+        return Versions() if urls.scheme(url) == "file" else self._versions
 
     def open(
         self, url: str, start: int = 0, end: int | None = None, size: int | None = None, version: str | None = None
     ) -> Download:
         """Read a shard. It must have the `size` and `version` given, and stay the version that was first seen."""
-        # A local file may be touched or copied back between reads; its size and checksums guard it.
-        versions = Versions() if urls.scheme(url) == "file" else self._versions
-        return self._download(url, (start, end), size, versions, version)
+        return self._download(url, (start, end), size, self._versions_for(url), version)
 
-    def read_range(self, url: str, start: int, end: int, size: int | None = None, checked: bool = False) -> bytes:
-        """With `checked`, the caller has checksums. Those say more than a web server's ETag, which may vary."""
-        unpinned = checked and urls.is_http(url)
-        download = self._download(url, (start, end), size, None) if unpinned else self.open(url, start, end, size)
-        with download:
+    def has_varied(self, url: str) -> bool:
+        """Whether a read with `any_replica` has met another version than the first."""
+        return url in self._versions.varying
+
+    def read_range(self, url: str, start: int, end: int, size: int | None = None, any_replica: bool = False) -> bytes:
+        """`any_replica` is for a caller who has checksums, and who reads again without it if those fail."""
+        with self._download(url, (start, end), size, self._versions_for(url), None, any_replica) as download:
             data = download.read(end - start)
         if len(data) != end - start:
             raise ShardError(f"{urls.redact(url)}: the shard ends at byte {start + len(data):,}, before byte {end:,}")
         return data
 
     def read_ranges(
-        self, url: str, ranges: Sequence[tuple[int, int]], size: int | None = None, checked: bool = False
+        self, url: str, ranges: Sequence[tuple[int, int]], size: int | None = None, any_replica: bool = False
     ) -> Sequence[bytes]:
         """A local file is opened once for all."""
         if urls.scheme(url) == "file" and (parts := self._retry(url, lambda: Local().read_ranges(url, ranges, size))):
             self.counts["requests"] += len(parts)
             self.counts["bytes_read"] += sum(map(len, parts))
             return parts
-        return [self.read_range(url, start, end, size, checked) for start, end in ranges]
+        return [self.read_range(url, start, end, size, any_replica) for start, end in ranges]
 
     def read(self, url: str, limits: Limits) -> bytes:
         """A whole manifest or index."""
@@ -135,18 +137,23 @@ class Storage:
                 parts.append(part)
                 _check_size(url, download.size or download.position, limits)
         data = b"".join(parts)
-        return _unpack(url, data, limits) if (download.encoding or "").lower() in ("gzip", "x-gzip") else data
+        return _unpack(url, data, limits) if _is_gzip(download.encoding) else data
 
     def info(self, url: str) -> Info:
+        return self.probe(url)[0]
+
+    def probe(self, url: str) -> tuple[Info, bool]:
+        """Also whether the object is served with Content-Encoding: gzip."""
+
         def open_body(watch: Watch) -> Body:
             # A one-byte GET: a signed URL does not allow HEAD, and HEAD does not show whether ranges work.
             return self._backend(url).open(url, 0, 1, None, watch)
 
-        def attempt() -> Info:
+        def attempt() -> tuple[Info, bool]:
             with contextlib.closing(open_hedged(self._backend(url), url, open_body, self._watch)) as body:
                 if body.end == 1:
                     body.read(2, self._watch)  # lets the connection be used again
-                return Info(body.size, body.version, body.ranged)
+                return Info(body.size, body.version, body.ranged), _is_gzip(body.encoding)
 
         return self._retry(url, attempt)
 
@@ -192,6 +199,10 @@ def as_storage_error(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(f"{name}: {error.strerror or error}") from None
+
+
+def _is_gzip(encoding: str | None) -> bool:
+    return (encoding or "").lower() in ("gzip", "x-gzip")
 
 
 def _check_size(url: str, size: int, limits: Limits) -> None:

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 # Before the "@" of an Azure URL stands its container, and no login.
 _LOGIN = re.compile(r"(?<=://)(?<!\baz://)(?<!\babfs://)(?<!\babfss://)[^/\s]*@")
+_UNESCAPED_LOGIN = re.compile(r"(?<=://)[^/:@\[]*:(?!\d+(?:[/?#]|$))[^@]*@")  # with a / ? or # in its password
 _SECRETS_IN_TEXT = [
     (_LOGIN, ""),
     (re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*"), r"\1"),
@@ -58,6 +59,8 @@ def redact(url: str) -> str:
     """The form of a URL that may be shown or kept."""
     if url.startswith("pipe:"):
         return scrub(url)
+    if "@" in url and is_http(url):
+        url = _UNESCAPED_LOGIN.sub("", url)
     return _LOGIN.sub("", split_query(url)[0])
 
 

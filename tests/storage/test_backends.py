@@ -1,6 +1,7 @@
 """What holds on every kind of object storage."""
 
 import pickle
+import threading
 import time
 
 import pytest
@@ -44,7 +45,14 @@ def test_faults_change_no_batch(folder, cloud, index):
     cloud.server.fault = on_shards(*faults)
     batches, stats = epoch(cloud.url + SHARDS, index=index, storage_options=cloud.options, retry_deadline=10)
     assert batches == sound_batches(folder, index)
-    assert stats["retries"] and stats["throttled"]
+    assert stats["retries"] + stats["hedges"] >= 4
+
+
+@pytest.mark.parametrize("cloud", ["s3", "s3_by_botocore", "https", "http_by_aiohttp"], indirect=True)
+def test_a_link_that_always_breaks_early_gets_there(cloud):
+    cloud.put("a", bytes(range(256)) * 64)
+    cloud.server.fault = lambda request: int(request.headers["Range"][6:].partition("-")[0]) < 15_000 and "cut"
+    assert Storage(cloud.options, retry_deadline=5).read(cloud.url + "/a", sf.Limits()) == bytes(range(256)) * 64
 
 
 def test_faults_in_opening_change_no_batch(folder, cloud):
@@ -133,8 +141,13 @@ def test_retry_after_holds_back_all_requests(folder, cloud, no_hedges):
 
     cloud.server.fault = throttle_once
     loader = sf.Loader(pipe, io_threads=1)
-    assert len(list(loader)) == 120 and loader.stats()["throttled"] == 1
-    assert times[1] - times[0] >= 1
+    reading = threading.Thread(target=list, args=[loader])
+    reading.start()
+    while not loader.stats()["retries"]:
+        time.sleep(0.01)
+    assert len(list(sf.shards(cloud.url, storage_options=cloud.options))) == 120  # another source
+    reading.join()
+    assert times[1] - times[0] >= 1 and (loader.stats()["throttled"], loader.stats()["batches"]) == (1, 120)
 
 
 @listing_clouds
@@ -164,8 +177,10 @@ def test_without_the_right_to_list(folder, cloud):
     assert len(sf.shards(five, storage_options=cloud.options, missing="skip")) == 120
     with pytest.raises(sf.ShardflowError, match=r"000004\.tar: access denied"):
         sf.shards(five, storage_options=cloud.options)
+    apart = [cloud.url + "/shard-000000.tar", cloud.url + "/other/shard-000004.tar"]
+    assert len(sf.shards(apart, storage_options=cloud.options, missing="skip")) == 30
     with pytest.raises(sf.ShardflowError, match="access denied"):
-        sf.shards(cloud.url + "/shard-{0,1}00004.tar", storage_options=cloud.options, missing="skip")
+        sf.shards([*apart, cloud.url + "/other/00004.tar"], storage_options=cloud.options, missing="skip")
 
 
 @listing_clouds

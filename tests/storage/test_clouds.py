@@ -1,12 +1,15 @@
 """The credentials and errors that are particular to Google Cloud Storage, Azure and the Hugging Face Hub."""
 
 import datetime
+import pickle
 import time
 
 import pytest
 
 import shardflow as sf
 from shardflow.storage import urls
+from shardflow.storage.clients import options_for
+from shardflow.storage.services import azure
 from shardflow.storage.store import Storage
 from tests.support import clouds
 from tests.support.data import flat, ids, numbered
@@ -23,20 +26,24 @@ def numbers(source, options, **more):
 
 
 def test_options_under_a_schemes_name_stay_with_it():
-    storage = Storage({"gs": {"token": "anon"}, "az": {"anon": True}, "s3": {"profile": "p"}, "hf": {}, "all": 1})
-    assert storage.options_for("gcs://b/a") == {"all": 1, "token": "anon"}
-    assert storage.options_for("abfss://c@a/b") == {"all": 1, "anon": True}
-    assert storage.options_for("s3a://b/a") == {"all": 1, "profile": "p"}
+    options = {"gs": {"token": "anon"}, "az": {"anon": True}, "s3": {"profile": "p"}, "hf": {}, "all": 1}
+    assert options_for(options, "gcs://b/a") == {"all": 1, "token": "anon"}
+    assert options_for(options, "abfss://c@a/b") == {"all": 1, "anon": True}
+    assert options_for(options, "s3a://b/a") == {"all": 1, "profile": "p"}
 
 
 class TestGcs:
     def test_tokens_are_sent_and_refreshed(self, folder, gs):
         from google.auth.credentials import Credentials
+        from google.auth.exceptions import RefreshError
 
         class Issued(Credentials):
             current = "first"
+            outages = ()
 
             def refresh(self, request):
+                if self.outages:
+                    raise self.outages.pop()
                 self.token = self.current
 
         credentials = Issued()
@@ -49,6 +56,7 @@ class TestGcs:
         with pytest.raises(sf.ShardflowError, match=r"gave up.*no longer accepted"):
             list(pipe)
         credentials.expiry = datetime.datetime(2000, 1, 1)
+        Issued.outages = [RefreshError("the token service is down", retryable=True)]
         assert len(list(pipe)) == 120
 
     def test_the_reader_pays(self, folder, gs):
@@ -59,7 +67,7 @@ class TestGcs:
             sf.shards(gs.url, storage_options=gs.options)
         assert numbers(gs.url, gs.options | {"requester_pays": "ours"}) == ALL
 
-    def test_gcsfs_takes_over_where_only_it_can(self, folder, gs):
+    def test_gcsfs_takes_over_where_only_it_can(self, folder, gs, no_hedges):
         gs.fill(folder).server.fault = on_shards(400)
         assert numbers(gs.url, gs.options) == ALL
         gs.server.fault = lambda request: request.headers["X-Team"] != "ours" and 403
@@ -122,6 +130,17 @@ class TestAzure:
         assert next(iter(sf.shards(url, storage_options=az.options)))["__url__"].startswith(url)
         assert urls.scrub(f"{url} http://user:hunter2@host/a") == f"{url} http://host/a"
 
+    def test_only_the_block_that_failed_is_sent_again(self, az, monkeypatch):
+        monkeypatch.setattr(azure, "_BLOCK_BYTES", 1000)
+        az.server.fault = lambda request: len(az.server.requests) == 2 and 503
+        storage = Storage(az.options | {"max_concurrency": 1})
+        storage.write(az.url + "/a", bytes(range(250)) * 14)
+        assert len(az.server.requests) == 4 + 1 + 1
+        assert storage.read(az.url + "/a", sf.Limits()) == bytes(range(250)) * 14
+        az.server.fault = lambda request: 503
+        with pytest.raises(sf.ShardflowError, match="gave up"):
+            Storage(az.options, retry_deadline=0.01).write(az.url + "/b", b"1")
+
     def test_a_write_makes_its_container(self, az):
         url = f"az://{clouds.new_name()}/a#b"
         Storage(az.options).write(url, b"123")
@@ -148,6 +167,15 @@ class TestHub:
         hf.server.expire()
         assert len(list(pipe)) == 120 and len(hf.front.resolved()) == 8
 
+    def test_all_proxy(self, folder, hf, monkeypatch):
+        pipe = sf.shards(hf.fill(folder).url, storage_options=hf.options)
+        with Files(folder) as proxy:
+            monkeypatch.setenv("no_proxy", f"127.0.0.1:{hf.front.port}")
+            monkeypatch.setenv("all_proxy", proxy.url)
+            with pytest.raises(sf.ShardflowError, match="not found"):
+                list(pickle.loads(pickle.dumps(pipe)))
+        assert proxy.requests[0][1].startswith(hf.server.url)
+
     def test_a_new_source_sees_a_new_commit(self, hf, tmp_path):
         first = sf.shards(hf.fill(numbered(tmp_path / "a", 5)).url, storage_options=hf.options)
         hf.fill(numbered(tmp_path / "b", 25))
@@ -165,7 +193,7 @@ class TestHub:
         assert len(sf.shards(hf.url, storage_options=hf.options)) == 120  # on the client that was refused
         assert hf.url in str(refused.value)
 
-    def test_the_rate_limit_is_waited_out(self, folder, hf):
+    def test_the_rate_limit_is_waited_out(self, folder, hf, no_hedges):
         limit = iter([Refuse(429, headers={"RateLimit": '"resolvers";r=0;t=1'})])
         hf.fill(folder).front.fault = lambda request: request.path.endswith(".tar") and next(limit, None)
         batches, stats = epoch(hf.url, storage_options=hf.options)

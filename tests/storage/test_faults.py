@@ -170,3 +170,6 @@ def test_a_local_folder_with_brackets_takes_a_pattern(tmp_path):
     numbered(tmp_path / "set2", 5)
     assert len(sf.shards(tmp_path / "set[v2]/*.tar")) == 3
     assert len(sf.shards(tmp_path / "set[12]/*.tar")) == 5
+    numbered(tmp_path / "set[v2]/part1", 7)
+    numbered(tmp_path / "set2/part1", 9)
+    assert len(sf.shards(tmp_path / "set[v2]/part?/*.tar")) == len(sf.shards(tmp_path / "set[v2]/part[0-9]/*")) == 7

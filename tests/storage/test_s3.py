@@ -86,12 +86,12 @@ def test_credentials_are_refreshed(bucket, tmp_path, monkeypatch, renewal):
 
     (tmp_path / "config").write_text(f"[profile team]\ncredential_process = cat {tmp_path / 'issued'}\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    if renewal == "ahead of time":
+        monkeypatch.setattr(s3_client, "_SIGNATURE_SECONDS", 0)
     issue("first")
     loader = sf.Loader(ids("s3://b", storage_options=bucket.options | {"profile": "team"}), workers=0)
     assert len(list(loader)) == 120
     issue("second")
-    if renewal == "ahead of time":
-        monkeypatch.setattr(s3_client, "_SIGNATURE_SECONDS", 0)
     assert len(list(loader)) == 120
     assert bool(loader.stats()["retries"]) == (renewal == "after a refusal")
 

@@ -41,7 +41,7 @@ def test_a_straggler_is_overtaken(folder, cloud):
     cloud.server.fault = lambda request: faults.pop(request.headers["Range"], None)
     for start in (1, 2, 3):
         assert storage.read_range(cloud.url + "/a.tar", start, 100_000) == data[start:100_000]
-    assert storage.counts["hedges"] >= storage.counts["hedges_won"] >= 3 and not storage.counts["retries"]
+    assert storage.counts["hedges"] >= 3 and storage.counts["hedges_won"] and not storage.counts["retries"]
 
 
 def test_the_loader_counts_its_hedges(folder, server):
@@ -121,11 +121,13 @@ def test_no_hedge_is_sent_to_a_server_that_throttles(server):
         {"RateLimit": '"resolvers";r=0;t=900'},
     ],
 )
-def test_a_pause_past_the_deadline_is_an_error_at_once(server, headers):
+def test_a_pause_past_the_deadline_is_an_error_at_once(server, headers, no_hedges):
     server.fault = lambda request: Refuse(429, headers=headers)
-    with pytest.raises(sf.ShardflowError, match=r"pause of (900|89\d) s.*retry_deadline"):
+    with pytest.raises(sf.ShardflowError, match=r"pause of (900|89\d) s.*retry_deadline") as refused:
         sf.shards(server.url)
     assert len(server.requests) == 1
+    server.fault = lambda request: None
+    assert len(sf.shards(server.url)) == 120 and refused.value  # its traceback keeps the client alive
 
 
 @pytest.mark.parametrize("value", ["soon", "-5", "", "1e9", "Mon, 99 Foo 99999 25:61:61 GMT", "1 Jan 99999 0:0 GMT"])

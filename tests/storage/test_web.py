@@ -17,11 +17,12 @@ from shardflow.storage.store import Storage
 from tests.support.data import flat, ids, numbered
 from tests.support.minio import free_port
 from tests.support.servers import Files, Refuse
-from tests.support.storage import epoch, is_read_of_shard, sound_batches
+from tests.support.storage import epoch, is_read_of_shard, on_shards, sound_batches
 
 both_ways = pytest.mark.parametrize("index", ["auto", False])
 both_clients = pytest.mark.parametrize("options", [{}, {"cookies": {"a": "b"}}], ids=["direct", "aiohttp"])
 SHARDS = "/shard-00000{0..3}.tar"
+ENCODED = {"Content-Encoding": "gzip"}
 ALL = list(range(120))
 
 
@@ -54,27 +55,111 @@ def test_replicas_with_other_etags(folder, index):
         assert numbers(web.url + SHARDS, index=index, verify=False) == ALL
 
 
-def test_replicas_with_other_bytes_are_refused(folder):
+@both_ways
+def test_two_versions_that_are_served_at_once_are_never_spliced(folder, index):
     turns = itertools.count()
 
     def differ(request, status, headers, data):
-        turn = next(turns) % 2
-        return status, headers | {"ETag": f'"{turn}"'}, data.replace(b"\1", b"\2") if turn else data
+        turn = next(turns) % 2 if request.path.endswith(".tar") and is_rolling else 0
+        return status, headers | {"ETag": f'"{turn}"'}, data.replace(b"\x1d" * 99, b"\0" * 99) if turn else data
 
-    with Changing(folder, differ) as web, pytest.raises(sf.ShardflowError, match="changed while"):
-        numbers(web.url + "/shard-00000{0..0}.tar", index=False)
+    is_rolling = False
+    with Changing(folder, differ) as web:
+        pipe = sf.shards(web.url + "/shard-00000{0..0}.tar", index=index, block_size="64KiB", errors="skip")
+        assert len(list(pipe)) == 30
+        is_rolling = True
+        for cuts in range(4):
+            web.fault = on_shards(*["cut"] * cuts)
+            assert sorted(sample["bin"] for sample in pipe) == [bytes([i]) * 20_000 for i in range(30)]
 
 
-def test_checksums_notice_a_replaced_shard(tmp_path):
+def test_a_shard_that_is_replaced_in_part_is_not_taken_for_bad_samples(tmp_path):
     numbered(tmp_path / "a", 10, txt=lambda i: "old")
+    changed = numbered(tmp_path / "b", 10, txt=lambda i: "new" if i == 7 else "old")
     with Files(tmp_path) as web:
         pipe = sf.shards(f"{web.url}/a", errors="skip")
         assert len(list(pipe)) == 10
-        (numbered(tmp_path / "b", 10, txt=lambda i: "new") / "shard-000000.tar").replace(
-            tmp_path / "a/shard-000000.tar"
-        )
-        with pytest.raises(sf.ShardflowError, match="replaced"):
+        (changed / "shard-000000.tar").replace(tmp_path / "a/shard-000000.tar")
+        with pytest.raises(sf.ShardflowError, match="changed while"):
             list(pipe)
+
+
+def test_early_hints_are_not_the_answer(folder):
+    with Files(folder) as web:
+        web.fault = lambda request: request.wfile.write(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n") and None
+        assert numbers(web.url) == numbers(web.url + SHARDS, index=False) == ALL
+
+
+@pytest.mark.parametrize("sent", [b"HTTP/1.1 200 OK\r\n", b"HTTP/1.1 206 Partial\r\nContent-Ra"])
+def test_headers_that_break_off_are_asked_for_again(folder, sent, no_hedges):
+    def break_off(request):
+        if len(web.requests) == 1:
+            request.wfile.write(sent)
+            request.connection.shutdown(socket.SHUT_WR)
+
+    with Files(folder) as web:
+        web.fault = break_off
+        assert Storage().read(f"{web.url}/shardflow.json", sf.Limits()) == (folder / "shardflow.json").read_bytes()
+
+
+def test_chunks_before_a_break_are_kept(folder):
+    class Breaking(Files):
+        def answer(self, request, body):
+            status, headers, parts = super().answer(request, body)
+            if not is_read_of_shard(request):
+                return status, headers, parts
+            (data,) = parts
+            del headers["Content-Length"]
+            request.close_connection = True
+            return status, headers | {"Transfer-Encoding": "chunked"}, [b"%x\r\n%s" % (len(data), data[:200_000])]
+
+    with Breaking(folder) as web:
+        assert numbers(web.url + SHARDS, index=False) == ALL
+
+
+def test_parts_of_an_object_of_unknown_size(tmp_path):
+    (tmp_path / "a").write_bytes(bytes(range(250)))
+
+    def cap(request, status, headers, data):
+        start = int(request.headers["Range"][6:].partition("-")[0])
+        span = {"Content-Range": f"bytes {start}-{start + len(data[:100]) - 1}/*"} if data else {}
+        return status, span, data[:100]
+
+    with Changing(tmp_path, cap) as web:
+        assert Storage().read(f"{web.url}/a", sf.Limits()) == bytes(range(250))
+
+
+def test_a_table_that_is_served_with_gzip(tmp_path):
+    for name in ("t.jsonl", "t.jsonl.gz"):
+        (tmp_path / name).write_bytes(gzip.compress(b'{"txt": "a"}\n' * 50))
+        with Changing(tmp_path, lambda _, status, headers, data: (status, headers | ENCODED, data)) as web:
+            sf.write(f"{web.url}/{name}", tmp_path / f"{name}-shards")
+        assert len(sf.shards(tmp_path / f"{name}-shards")) == 50
+
+
+@pytest.mark.parametrize("fate", ["dies", "expires into a page"])
+def test_a_redirect_that_has_gone_bad_is_asked_for_again(folder, fate):
+    with Files(folder) as front, Files(folder) as first, Files(folder) as second:
+        mirrors = [first]
+        front.fault = lambda request: Refuse(302, headers={"Location": mirrors[-1].url + request.path})
+        pipe = ids(front.url, retry_deadline=5)
+        assert len(list(pipe)) == 120
+        mirrors.append(second)
+        first.fault = lambda request: request.connection.shutdown(socket.SHUT_RDWR) if fate == "dies" else 200
+        assert len(list(pipe)) == 120
+
+
+@pytest.mark.parametrize("character", "/?#")
+def test_a_password_that_is_not_escaped_stays_secret(folder, monkeypatch, character):
+    with Files(folder) as web:
+        login = web.url.replace("//", f"//user:hunter{character}hunter@")
+        with pytest.raises(sf.ShardflowError, match="escape") as in_url:
+            sf.shards(login + "/a.tar")
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("http_proxy", login)
+        with pytest.raises(sf.ShardflowError, match="escape") as in_proxy:
+            sf.shards(web.url)
+    assert "hunter" not in f"{in_url.value} {in_proxy.value}"
 
 
 @both_ways
@@ -207,6 +292,12 @@ def test_http_proxy(folder, monkeypatch, options):
         assert all(path.startswith(hidden) for _, path in proxy.requests)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         assert numbers(web.url, storage_options=options) == ALL and web.requests
+        proxy.requests.clear()
+        monkeypatch.setenv("no_proxy", "example.test, 127.0.0.0/8")
+        assert numbers(web.url, storage_options=options) == ALL
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("http_proxy", proxy.url.replace("http", "socks5"))
+        assert numbers(web.url, storage_options=options) == ALL and not proxy.requests
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ def _git_id(data):
 
 
 class Cdn(Files):
-    """Serves only addresses that were signed since `expire` was last called."""
+    """Serves only addresses that were signed since `expire` was last called, and for no other range."""
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -38,7 +38,8 @@ class Cdn(Files):
 
     def answer(self, request, body):
         self.saw_token |= "Authorization" in request.headers
-        if not request.path.endswith(f"?Signature={self.signature}"):
+        address, _, span = request.path.partition("&Range=")
+        if not address.endswith(f"?Signature={self.signature}") or span not in ("", request.headers["Range"]):
             return 403, {"Content-Length": 0}, []
         return super().answer(request, body)
 
@@ -73,7 +74,11 @@ class Hub(Files):
             return self._preupload(body) if verb == "preupload" else self._commit(body)
         if not (self._folder / name).is_file():
             return _error(404, "EntryNotFound")
-        return self._resolve(name) if verb == "resolve" else self.file(request, self._folder / name)
+        return (
+            self._resolve(name, request.headers["Range"])
+            if verb == "resolve"
+            else self.file(request, self._folder / name)
+        )
 
     def _entry(self, path):
         name = str(path.relative_to(self._folder))
@@ -93,11 +98,12 @@ class Hub(Files):
             return _error(404, "EntryNotFound")
         return _json([self._entry(path) for path in sorted(folder.glob("**/*" if recursive else "*"))])
 
-    def _resolve(self, name):
+    def _resolve(self, name, span):
         entry = self._entry(self._folder / name)
         headers = {"Content-Length": 0, "X-Repo-Commit": COMMIT, "X-Linked-Etag": f'"{entry.get("lfs", entry)["oid"]}"'}
         if "lfs" in entry:
-            return 302, headers | {"Location": f"{self._cdn.url}/{quote(name)}?Signature={self._cdn.signature}"}, []
+            query = f"Signature={self._cdn.signature}" + (f"&Range={span}" if span else "")
+            return 302, headers | {"Location": f"{self._cdn.url}/{quote(name)}?{query}"}, []
         return 307, headers | {"Location": f"/api/resolve-cache/datasets/user/set/file/{COMMIT}/{quote(name)}"}, []
 
     def _preupload(self, body):

@@ -2,18 +2,23 @@
 
 import contextlib
 import datetime
+import functools
 import inspect
+import os
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from azure.core.exceptions import ClientAuthenticationError, ResourceExistsError, ResourceNotFoundError
-from azure.storage.blob import generate_blob_sas
+from azure.storage.blob import BlobBlock, generate_blob_sas
 
 from shardflow.errors import Denied, NotFound
+from shardflow.limits import MiB
+from shardflow.pools.threads import Threads
 from shardflow.storage import urls
 from shardflow.storage.backend import Body, File, Retry, Transient, describe
+from shardflow.storage.recent import Addresses
 from shardflow.storage.services.generic import Generic, refusal_behind
 from shardflow.storage.transport.answers import Answer, Refusal, open_range, sort_refusal
 from shardflow.storage.transport.connections import Connections
@@ -26,7 +31,9 @@ _TOKEN_MARGIN = 120  # seconds before its expiry, at which a token is renewed
 _SIGNED_FROM = datetime.timedelta(minutes=-15)  # clocks differ
 _SIGNED_UNTIL = datetime.timedelta(minutes=30)
 _SIGNATURE_SECONDS = 60.0
-_KEPT_ADDRESSES = 4096
+_BLOCK_BYTES = 16 * MiB
+_MOST_BLOCKS = 50_000
+_BLOCKS_AT_ONCE = 8
 
 
 class _AskAdlfs(Exception):
@@ -42,13 +49,13 @@ class Azure(Generic):
     )
 
     def __init__(self, url: str, options: dict[str, Any], stall: float) -> None:
-        super().__init__(url, {**options, "skip_instance_cache": True})
+        super().__init__(url, options)  # from fsspec's cache, since adlfs never lets go of a file system
         self._stall = options.get("read_timeout") or stall
         self._connections = Connections(self._stall, connect_timeout=options.get("connection_timeout"))
-        self._addresses: dict[str, tuple[str, float]] = {}  # each blob's, and when it was signed
+        self._addresses: Addresses[str] = Addresses(_SIGNATURE_SECONDS)  # a blob's client is slow to make
         self._token: Any = None
         self._was_accepted = False
-        self._direct = not (self._fs.version_aware or self._connections.proxies.need_tls)
+        self._direct = self._connections.proxies.are_plain and not self._fs.version_aware
 
     def _split(self, url: str) -> tuple[str, str]:
         """The container and the blob. adlfs would drop all from a "#" on."""
@@ -76,18 +83,8 @@ class Azure(Generic):
             return Denied(f"access denied, {code} (HTTP {refusal.status}); {self.access}")
         return sort_refusal(refusal, self.access, code, throttled=code == "ServerBusy")
 
-    def _address(self, url: str) -> str:
-        """With a signature, unless the credential is a token. A client is slow to make, so addresses are kept."""
-        address, made = self._addresses.get(url, ("", 0.0))
-        if not address or time.monotonic() - made > _SIGNATURE_SECONDS:
-            if len(self._addresses) >= _KEPT_ADDRESSES:
-                self._addresses.clear()
-            with self._translated():
-                address = self._sign(*self._split(url))
-            self._addresses[url] = address, time.monotonic()
-        return address
-
     def _sign(self, container: str, blob: str) -> str:
+        """The blob's address, with a signature unless the credential is a token."""
         if not blob:
             raise NotFound("this names a container, not a blob")
         service = self._fs.service_client
@@ -124,7 +121,8 @@ class Azure(Generic):
         return body
 
     def _open_directly(self, url: str, start: int, end: int | None, watch: Watch) -> Body:
-        address = self._address(url)
+        with self._translated():
+            address = self._addresses.get(url) or self._addresses.put(url, self._sign(*self._split(url)))
         authorization = self._authorization(watch)
         headers = {"x-ms-version": self._fs.service_client.api_version, **authorization}
 
@@ -135,7 +133,7 @@ class Azure(Generic):
             return answer
 
         def sort(refusal: Refusal) -> Exception:
-            self._addresses.pop(url, None)
+            self._addresses.forget(url)
             if refusal.status != 401 or not authorization:
                 return self._sort_refusal(refusal)
             self._token = None
@@ -167,20 +165,45 @@ class Azure(Generic):
         except NotFound:  # a container is made by the first write to it
             return {}
 
-    async def _upload(self, path: str, url: str) -> None:
-        """The client retries each block by itself, and commits them at once."""
-        container, blob = self._split(url)
-        client = self._fs.service_client.get_container_client(container)
-        with open(path, "rb") as file:
-            try:
-                await client.upload_blob(blob, file, overwrite=True, max_concurrency=self._fs.max_concurrency or 1)
-            except ResourceNotFoundError:
-                with contextlib.suppress(ResourceExistsError):
-                    await client.create_container()
-                raise Transient("the container had to be made") from None
+    async def _in_container(self, write: Callable[[], Awaitable[Any]], container: str) -> None:
+        try:
+            await write()
+        except ResourceNotFoundError:
+            with contextlib.suppress(ResourceExistsError):
+                await self._fs.service_client.create_container(container, **self._one_attempt())
+            await write()
 
     def put(self, path: str, url: str, watch: Watch, retry: Retry) -> None:
-        retry(lambda: self._run(self._upload(path, url), watch))
+        """In blocks, which are seen only once their list is committed."""
+        container, name = self._split(url)
+        blob = self._fs.service_client.get_blob_client(container, name)
+        size = os.path.getsize(path)
+        step = max(_BLOCK_BYTES, -(-size // _MOST_BLOCKS))
+        upload = os.urandom(8).hex()
+
+        def call(method: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> None:
+            write = functools.partial(method, *arguments, **options, **self._one_attempt())
+            retry(lambda: self._run(self._in_container(write, container), watch))
+
+        def read(start: int) -> bytes:
+            with open(path, "rb") as file:
+                file.seek(start)
+                return file.read(step)
+
+        def stage(start: int) -> BlobBlock:
+            block = f"{upload}-{start // step:05d}"
+            call(blob.stage_block, block, read(start))
+            return BlobBlock(block)
+
+        if size <= step:
+            call(blob.upload_blob, read(0), overwrite=True)
+            return
+        threads = Threads(
+            self._options.get("max_concurrency") or _BLOCKS_AT_ONCE, lambda _, at, task: stage(at), "upload"
+        )
+        with contextlib.closing(threads):
+            tasks = [threads.submit(start) for start in range(0, size, step)]
+            call(blob.commit_block_list, [watch.result(task) for task in tasks])
 
     def delete(self, url: str, watch: Watch) -> None:
         blob = self._fs.service_client.get_blob_client(*self._split(url))

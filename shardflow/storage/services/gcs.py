@@ -13,6 +13,7 @@ from shardflow.errors import Denied, NotFound, StorageError
 from shardflow.limits import MiB
 from shardflow.storage import urls
 from shardflow.storage.backend import Body, File, Transient, describe
+from shardflow.storage.recent import Renewal
 from shardflow.storage.services.generic import Generic
 from shardflow.storage.transport.answers import Answer, Refusal, open_range, read_refusal, sort_refusal
 from shardflow.storage.transport.connections import Connections
@@ -37,11 +38,13 @@ class Gcs(Generic):
 
     def __init__(self, url: str, options: dict[str, Any], stall: float) -> None:
         super().__init__(url, {**options, "skip_instance_cache": True})
-        self._connections = Connections(stall)
+        timeout = options.get("requests_timeout")
+        self._connections = Connections(timeout if isinstance(timeout, (int, float)) else stall)
+        self._renewal = Renewal()
         self._was_accepted = False
         has_session_options = bool(self._fs.session_kwargs.keys() - {"trust_env"})
         has_certificate = os.environ.get("GOOGLE_API_USE_CLIENT_CERTIFICATE", "").lower() == "true"
-        self._direct = not (has_session_options or has_certificate or self._connections.proxies.need_tls)
+        self._direct = self._connections.proxies.are_plain and not (has_session_options or has_certificate)
 
     def _sort_error(self, error: Exception) -> Exception:
         refused_login = isinstance(error, GoogleAuthError) and not isinstance(error, TransportError)
@@ -51,8 +54,11 @@ class Gcs(Generic):
 
     def _get(self, url: str, headers: dict[str, str], watch: Watch) -> Answer:
         fs = self._fs
-        with self._translated():
-            fs.credentials.apply(headers)
+        try:
+            with self._translated():
+                fs.credentials.apply(headers)
+        except Denied as error:  # gcsfs reports an outage of the token service in the same way
+            raise Transient(f"cannot renew the token: {error}") if self._was_accepted else error from None
         if fs.requester_pays:
             project = fs.requester_pays if isinstance(fs.requester_pays, str) else fs.project
             url += "&" + urlencode({"userProject": project})
@@ -64,7 +70,7 @@ class Gcs(Generic):
         message = _MESSAGE.search(refusal.text)
         detail = urls.scrub(message[1] if message else refusal.text.strip())[:300]
         if refusal.status == 401 and self._was_accepted:
-            self._renew()
+            self._renewal.run(self._connect)  # a new file system reads the credentials again
             return Transient("the credentials are no longer accepted (HTTP 401); renew them")
         if refusal.status == 400 and "requester pays" in detail.lower():
             return Denied('the reader pays for this bucket; pass storage_options={"requester_pays": "PROJECT"}')

@@ -1,9 +1,6 @@
 """Any file system that fsspec knows, through its own methods."""
 
 import contextlib
-import math
-import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -18,7 +15,6 @@ T = TypeVar("T")
 
 _VERSIONS = ("generation", "etag", "ETag", "blob_id", "mtime", "last_modified", "updated", "created")
 _LISTED_VERSIONS = ("generation", "blob_id")  # a listing may spell the others differently from `info`
-_RENEWAL_SECONDS = 1.0  # between two new file systems, since all threads learn of an expiry at once
 
 
 def refusal_behind(error: BaseException | None) -> Refusal | None:
@@ -71,20 +67,11 @@ class Generic(Remote):
         super().__init__()
         self._url = url
         self._options = {"use_listings_cache": False, **options}
-        self._renewed = -math.inf
-        self._lock = threading.Lock()
         self._connect()
 
     def _connect(self) -> None:
         with self._translated():
             self._fs = fsspec.url_to_fs(self._url, **self._options)[0]
-
-    def _renew(self) -> None:
-        """A new file system reads the credentials again."""
-        with self._lock:
-            if time.monotonic() - self._renewed > _RENEWAL_SECONDS:
-                self._renewed = time.monotonic()
-                self._connect()
 
     def _sort_error(self, error: Exception) -> Exception:
         if refusal := refusal_behind(error):

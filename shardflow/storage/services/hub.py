@@ -14,8 +14,9 @@ from shardflow.errors import NotFound, StorageError
 from shardflow.storage import urls
 from shardflow.storage.backend import Backend, Body, File, Retry, describe
 from shardflow.storage.services.generic import Generic, refusal_behind
+from shardflow.storage.transport.addresses import Proxies
 from shardflow.storage.transport.answers import Answer, Refusal, open_range, sort_refusal
-from shardflow.storage.transport.connections import Connections
+from shardflow.storage.transport.connections import Connections, Untrusted
 from shardflow.storage.transport.redirects import Redirects
 from shardflow.storage.waiting import Watch
 
@@ -51,7 +52,8 @@ class Hub(Generic):
 
     def __init__(self, url: str, options: dict[str, Any], stall: float) -> None:
         super().__init__(url, {**options, "skip_instance_cache": True})
-        self._connections = Connections(stall)
+        self._connections = Connections(stall, Proxies(for_all=True))
+        self._direct = self._connections.proxies.are_plain
         self._redirects = Redirects(self._connections, expected=True)
         self._shared = self  # the backend of which each source has a copy
 
@@ -100,8 +102,13 @@ class Hub(Generic):
             return address, {**build_hf_headers(token=self._fs.token), "Accept-Encoding": "identity"}
 
     def open(self, url: str, start: int, end: int | None, version: str | None, watch: Watch) -> Body:
-        if self._connections.proxies.need_tls:
-            return super().open(url, start, end, version, watch)
+        if self._direct:
+            with contextlib.suppress(Untrusted):  # the library has certificates of its own, which users can change
+                return self._open_directly(url, start, end, watch)
+        self._direct = False
+        return super().open(url, start, end, version, watch)
+
+    def _open_directly(self, url: str, start: int, end: int | None, watch: Watch) -> Body:
         headers: list[Any] = []
 
         def ask(span: str) -> Answer:

@@ -34,14 +34,14 @@ class S3(Remote):
             try:
                 return self._open_directly(connections, url, start, end, version, watch)
             except _AskBotocore:
-                self._client.forget_signature(url)
+                self._client.signatures.forget(url)
                 watch.counts["requests"] += 1
         return self._open_through_botocore(url, start, end, version, watch)
 
     def _open_directly(
         self, connections: Connections, url: str, start: int, end: int | None, version: str | None, watch: Watch
     ) -> Body:
-        recent = self._client.recent_signature(url)
+        recent = self._client.signatures.get(url)
         signed = recent or self._client.sign(url, watch)
         pinned = {"If-Match": version} if version else {}
 
@@ -65,10 +65,8 @@ class S3(Remote):
 
         def ask(span: str) -> Answer:
             response = client.call("get_object", bucket, watch, Key=key, Range=span, **pinned)
-            status = response["ResponseMetadata"]["HTTPStatusCode"]
-            headers = response["ResponseMetadata"]["HTTPHeaders"]
-            stream = response["Body"]
-            answer = AsyncAnswer(status, headers, client.loop, stream.read, stream.close, client.stall)
+            stream = response["Body"]  # older aiobotocore gives a proxy of the response
+            answer = AsyncAnswer(getattr(stream, "raw_stream", stream), client.loop, client.stall)
             answer.version = response.get("ETag")
             return answer
 

@@ -1,10 +1,7 @@
 """The botocore client that s3fs makes from the user's options and environment: its calls, signatures and errors."""
 
-import math
 import os
 import ssl
-import threading
-import time
 from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +11,7 @@ from botocore.httpsession import get_cert_path
 
 from shardflow.errors import NotFound, StorageError
 from shardflow.storage.backend import Transient, describe
+from shardflow.storage.recent import Addresses, Renewal
 from shardflow.storage.transport.addresses import Proxies
 from shardflow.storage.transport.answers import Refusal, sort_refusal
 from shardflow.storage.transport.connections import MOST_IDLE, Connections
@@ -33,8 +31,7 @@ _NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.CredentialRetrieval
 _WRITING = ("put_object", "create_multipart_upload", "upload_part", "complete_multipart_upload")
 _OPTIONS_OF_AIOHTTP = {"connector_args", "http_session_cls", "proxies_config"}
 _SIGNATURE_SECONDS = 30.0  # S3 Express renews its sessions with only 45 s to spare
-_KEPT_SIGNATURES = 4096
-_RENEWAL_SECONDS = 1.0  # between two new sessions, since all threads learn of an expiry at once
+_PARTS_AT_ONCE = 8
 _LONGEST_TIMEOUT = 24 * 3600.0
 
 
@@ -43,7 +40,6 @@ class Signed(NamedTuple):
 
     url: str
     headers: dict[str, str]
-    made: float
 
 
 class LostUpload(StorageError):
@@ -59,7 +55,7 @@ def _intercept(request: Any, **_: Any) -> None:
         headers = {
             name: value.decode() if isinstance(value, bytes) else value for name, value in request.headers.items()
         }
-        raise _Intercepted(Signed(request.url, headers, time.monotonic()))
+        raise _Intercepted(Signed(request.url, headers))
 
 
 def split(url: str) -> tuple[str, str]:
@@ -81,30 +77,30 @@ class Client:
         }
         self._options = {**options, "config_kwargs": config, "skip_instance_cache": True, "use_listings_cache": False}
         self.stall = config["read_timeout"] or _LONGEST_TIMEOUT
-        self._renewed = -math.inf
-        self._lock = threading.Lock()
+        self._renewal = Renewal()
         self._connect()
         # None where the options are such that only aiobotocore can follow them.
         self.connections = self._plain_connections(config)
 
     def _connect(self) -> None:
         self._fs = s3fs.S3FileSystem(**self._options)
-        self._signatures: dict[str, Signed] = {}
+        self.signatures: Addresses[Signed] = Addresses(_SIGNATURE_SECONDS)
 
     def _renew(self) -> None:
         """A new session reads the credentials again."""
-        with self._lock:
-            if time.monotonic() - self._renewed > _RENEWAL_SECONDS:
-                self._renewed = time.monotonic()
-                self._connect()
+        self._renewal.run(self._connect)
 
     @property
     def loop(self) -> Any:
         return self._fs.loop
 
+    @property
+    def parts_at_once(self) -> int:
+        return self._options.get("max_concurrency") or _PARTS_AT_ONCE
+
     def _plain_connections(self, config: dict[str, Any]) -> Connections | None:
         proxies = Proxies(config.get("proxies"))
-        if config.keys() & _OPTIONS_OF_AIOHTTP or proxies.need_tls:
+        if config.keys() & _OPTIONS_OF_AIOHTTP or not proxies.are_plain:
             return None
         timeout = config["connect_timeout"] or _LONGEST_TIMEOUT
         return Connections(self.stall, proxies, _Tls(self._fs).make, _TRUST, timeout, config["max_pool_connections"])
@@ -136,25 +132,15 @@ class Client:
         except Exception as error:
             raise self._sort_error(error) from None
 
-    def recent_signature(self, url: str) -> Signed | None:
-        signed = self._signatures.get(url)
-        return signed if signed and time.monotonic() - signed.made < _SIGNATURE_SECONDS else None
-
     def sign(self, url: str, watch: Watch) -> Signed:
         """botocore builds the request just as if it were to send it, so every option and kind of credential applies."""
-        signatures = self._signatures  # those of a session that is renewed meanwhile go with it
+        signatures = self.signatures  # those of a session that is renewed meanwhile go with it
         bucket, key = split(url)
         try:
             self.call("get_object", bucket, watch, Key=key)
         except _Intercepted as intercepted:
-            if len(signatures) >= _KEPT_SIGNATURES:
-                signatures.clear()
-            signatures[url] = intercepted.args[0]
-            return intercepted.args[0]
+            return signatures.put(url, intercepted.args[0])
         raise StorageError("a hook in the botocore session answers requests by itself")
-
-    def forget_signature(self, url: str) -> None:
-        self._signatures.pop(url, None)
 
     def sort(self, refusal: Refusal, code: str) -> Exception:
         if code in _EXPIRED:

@@ -14,7 +14,6 @@ from shardflow.storage.waiting import Watch
 
 PART_BYTES = 16 * MiB
 _MOST_PARTS = 10_000
-_PARTS_AT_ONCE = 8
 _FRESH_STARTS = 2
 
 
@@ -72,8 +71,7 @@ class Upload:
             return {"PartNumber": number} | {name: sent[name] for name in ("ETag", checksum) if name in sent}
 
         count = -(-self._size // self._part_bytes)
-        with contextlib.closing(
-            Threads(min(count, _PARTS_AT_ONCE), lambda _, part, task: send(part), "upload")
-        ) as pool:
+        threads = Threads(min(count, self._client.parts_at_once), lambda _, part, task: send(part), "upload")
+        with contextlib.closing(threads) as pool:
             tasks = [pool.submit(number) for number in range(1, count + 1)]
             return [self._watch.result(task) for task in tasks]

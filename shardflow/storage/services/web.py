@@ -1,6 +1,7 @@
 """HTTP(S). fsspec's own reads take an outage for a missing file, and trust ranges."""
 
 import copy
+import logging
 from typing import Any
 
 import fsspec
@@ -15,6 +16,8 @@ from shardflow.storage.transport.connections import Connections
 from shardflow.storage.transport.redirects import Redirects
 from shardflow.storage.waiting import Watch
 
+log = logging.getLogger("shardflow")
+
 _ACCESS = 'renew the signed URL, or pass storage_options={"headers": ...}'
 _STORED_BYTES = {"Accept-Encoding": "identity"}  # offsets count those
 
@@ -24,7 +27,13 @@ def connect(options: dict[str, Any], stall: float) -> Backend:
     options = {**fsspec.config.conf.get("https", {}), **fsspec.config.conf.get("http", {}), **options}
     client = options.get("client_kwargs") or {}
     connections = Connections(stall)
-    if options.keys() - {"headers", "client_kwargs"} or client.keys() - {"headers"} or connections.proxies.need_tls:
+    if connections.proxies.kinds - {"http", "https"}:
+        log.warning("a SOCKS proxy cannot be used for http(s):// shards, so they are read without it")
+    if (
+        options.keys() - {"headers", "client_kwargs"}
+        or client.keys() - {"headers"}
+        or "https" in connections.proxies.kinds
+    ):
         return _ThroughAiohttp(options, stall, connections.proxies)
     return _Direct(dict(client.get("headers") or {}) | dict(options.get("headers") or {}), connections)
 
@@ -105,6 +114,4 @@ class _ThroughAiohttp(_Web):
             raise StorageError(describe(error)) from None
         except (aiohttp.ClientError, OSError, aiohttp.ServerTimeoutError) as error:
             raise Transient(describe(error)) from None
-        return AsyncAnswer(
-            response.status, response.headers, loop, response.content.read, response.release, self._stall
-        )
+        return AsyncAnswer(response, loop, self._stall)

@@ -1,7 +1,9 @@
 """Where a request goes: its server, what it asks that server for, and the proxy on the way."""
 
 import base64
+import contextlib
 import functools
+import ipaddress
 import string
 import urllib.request
 from typing import NamedTuple
@@ -34,11 +36,15 @@ class Address(NamedTuple):
 
 def parse(url: str) -> Address:
     """Raises ValueError for what is no HTTP address."""
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+        port = parts.port
+    except ValueError:  # its message may quote a password
+        raise ValueError("the host or port of a URL or proxy is malformed; in a password, escape / ? and #") from None
     if parts.scheme not in _PORTS or not parts.hostname:
-        raise ValueError(f"{parts.scheme}://{parts.hostname or ''} is not an HTTP address")
+        raise ValueError("it is not an HTTP address")
     host = parts.hostname if parts.hostname.isascii() else parts.hostname.encode("idna").decode()
-    origin = Origin(parts.scheme, host, parts.port or _PORTS[parts.scheme])
+    origin = Origin(parts.scheme, host, port or _PORTS[parts.scheme])
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     login = None
     if parts.username is not None:
@@ -51,22 +57,36 @@ def parse(url: str) -> Address:
 class Proxies:
     """Those that are given by scheme, or else those of the environment, as it is now."""
 
-    def __init__(self, given: dict[str, str] | None = None) -> None:
+    def __init__(self, given: dict[str, str] | None = None, for_all: bool = False) -> None:
+        """With `for_all`, ALL_PROXY counts too."""
         self._from_environment = given is None
         named = urllib.request.getproxies() if given is None else given
+        self._exempt = named.get("no", "").replace(",", " ").split()
+        chosen = {scheme: named.get(scheme) or (named.get("all") if for_all else None) for scheme in _PORTS}
         self._urls = {
-            scheme: url if "://" in url else f"http://{url.lstrip('/')}"
-            for scheme, url in named.items()
-            if scheme in _PORTS and url
+            scheme: url if "://" in url else f"http://{url.lstrip('/')}" for scheme, url in chosen.items() if url
         }
         self.url_for = functools.lru_cache(maxsize=1024)(self._url_for)
 
     def _url_for(self, origin: Origin) -> str | None:
-        url = self._urls.get(origin.scheme)
-        bypassed = url and self._from_environment and urllib.request.proxy_bypass(f"{origin.host}:{origin.port}")
-        return None if bypassed else url
+        url = self._urls.get(origin.scheme, "")
+        if not url.lower().startswith(("http://", "https://")) or (self._from_environment and self._is_exempt(origin)):
+            return None
+        return url
+
+    def _is_exempt(self, origin: Origin) -> bool:
+        for entry in self._exempt:
+            with contextlib.suppress(ValueError):  # one of the two is a name
+                if ipaddress.ip_address(origin.host) in ipaddress.ip_network(entry, strict=False):
+                    return True
+        return bool(urllib.request.proxy_bypass(f"{origin.host}:{origin.port}"))
 
     @property
-    def need_tls(self) -> bool:
-        """Whether one is itself reached over TLS, which the standard library's client cannot do."""
-        return any(url.lower().startswith("https://") for url in self._urls.values())
+    def kinds(self) -> set[str]:
+        """How they are reached, such as "http" or "socks5"."""
+        return {url.partition("://")[0].lower() for url in self._urls.values()}
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether the standard library's client can use them all."""
+        return self.kinds <= {"http"}

@@ -1,7 +1,7 @@
 """An answer that a library receives on fsspec's event loop. It costs about three times the CPU of a plain one."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
 from typing import Any
 
 from shardflow.storage.backend import Transient, describe
@@ -10,21 +10,12 @@ from shardflow.storage.waiting import Watch
 
 
 class AsyncAnswer(Answer):
-    """`receive(n)` gives up to n bytes, and `release` is called on the loop."""
+    """It owns an aiohttp response."""
 
-    def __init__(
-        self,
-        status: int,
-        headers: Any,
-        loop: asyncio.AbstractEventLoop,
-        receive: Callable[[int], Awaitable[bytes]],
-        release: Callable[[], object],
-        stall: float,
-    ) -> None:
-        super().__init__(status, headers)
+    def __init__(self, response: Any, loop: asyncio.AbstractEventLoop, stall: float) -> None:
+        super().__init__(response.status, response.headers)
+        self._response = response
         self._loop = loop
-        self._receive = receive
-        self._release = release
         self._flow = Flow(stall)
         self._error: str | None = None
 
@@ -34,7 +25,7 @@ class AsyncAnswer(Answer):
         try:
             while count and not self._error:
                 started = self._loop.time()
-                part = await self._receive(count)
+                part = await self._response.content.read(count)
                 if not part:
                     break
                 parts.append(part)
@@ -48,7 +39,11 @@ class AsyncAnswer(Answer):
                 parts = []
         except Exception as error:
             self._error = describe(error)
-        if self._error and not parts:
+            # aiohttp raises a broken connection ahead of the bytes that it holds, and has no public way to them.
+            # Without them, a link that always breaks early would never get anywhere.
+            with contextlib.suppress(Exception):
+                parts.append(self._response.content._read_nowait(count))
+        if self._error and not any(parts):
             raise Transient(self._error)
         return parts
 
@@ -56,4 +51,4 @@ class AsyncAnswer(Answer):
         return b"".join(watch.on_loop(self._loop, self._gather(count)))
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._release)
+        self._loop.call_soon_threadsafe(self._response.release)

@@ -9,9 +9,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from shardflow.errors import StorageError
+from shardflow.limits import MiB
 from shardflow.storage.backend import Transient, describe
 from shardflow.storage.transport.addresses import Address, Origin, Proxies, parse
 from shardflow.storage.transport.answers import Answer, Flow, Stalled
@@ -30,6 +31,7 @@ class _Receiver(io.RawIOBase):
         self.watch: Watch | None = watch  # only during a read
         self.error: Exception | None = None
         self.has_received = False
+        self.has_ended = False
         self._next_check = time.monotonic() + TICK
 
     def readable(self) -> bool:
@@ -46,6 +48,7 @@ class _Receiver(io.RawIOBase):
                     break
                 count = None
             if count == 0:
+                self.has_ended = True
                 break
             self._note(count or 0)
             if count:
@@ -63,6 +66,13 @@ class _Receiver(io.RawIOBase):
             self.watch.check()
 
 
+class _Buffer(io.BufferedReader):
+    """An interim answer and the final one are read from the same, so the first must not close it."""
+
+    def close(self) -> None:
+        pass
+
+
 class _Connection:
     """Owns a socket, and stands in for it before http.client, which thus reads through a `_Receiver`."""
 
@@ -78,13 +88,20 @@ class _Connection:
 
     def get(self, target: str, headers: Mapping[str, str], stall: float, watch: Watch) -> http.client.HTTPResponse:
         self.receiver = _Receiver(self._socket, stall, watch)
+        self._buffer = _Buffer(self.receiver)
         client = http.client.HTTPConnection("")
         client.sock = self
-        client.request("GET", target, headers=headers)
-        return client.getresponse()
+        client.request("GET", target, headers={name: _as_bytes(value) for name, value in headers.items()})
+        response = client.getresponse()
+        while response.status < 200:  # such as Early Hints
+            response = http.client.HTTPResponse(cast(Any, self), method="GET")
+            response.begin()
+        if self.receiver.error or self.receiver.has_ended:
+            raise http.client.RemoteDisconnected("the answer ended within its headers")
+        return response
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self.receiver)
+        return self._buffer
 
     def close(self) -> None:
         """http.client calls this early, for an answer that ends with its connection."""
@@ -111,10 +128,7 @@ class _Response(Answer):
         receiver = self._receiver
         receiver.watch = watch
         try:
-            data = self._response.read(count)
-        except (http.client.HTTPException, ValueError) as error:  # chunks that break off
-            receiver.error = receiver.error or error
-            raise Transient(_cause(receiver.error)) from None
+            data = self._read_chunks(count) if self._response.chunked else self._response.read(count)
         finally:
             receiver.watch = None
         if not data and self._response.length:
@@ -124,6 +138,17 @@ class _Response(Answer):
         if receiver.error and (drops or not data):
             raise Transient(_cause(receiver.error))
         return data
+
+    def _read_chunks(self, count: int) -> bytes:
+        """http.client's own `read` would drop what came before a break."""
+        parts = []
+        try:
+            while count and (part := self._response.read1(min(count, MiB))):
+                parts.append(part)
+                count -= len(part)
+        except (http.client.HTTPException, ValueError) as error:
+            self._receiver.error = self._receiver.error or error
+        return b"".join(parts)
 
     def close(self) -> None:
         connection = self._connection
@@ -137,6 +162,14 @@ class _Response(Answer):
             self._give_back(connection)
         else:
             connection.end()
+
+
+def _as_bytes(value: Any) -> bytes:
+    return value if isinstance(value, bytes) else str(value).encode()
+
+
+class Untrusted(StorageError):
+    """The server's certificate is not one that we trust."""
 
 
 def _cause(error: Exception) -> str:
@@ -179,7 +212,7 @@ class Connections:
         try:
             return self._get(parse(url), headers, watch)
         except ssl.SSLCertVerificationError as error:
-            raise StorageError(f"{describe(error)}; {self._trust_advice}") from None
+            raise Untrusted(f"{describe(error)}; {self._trust_advice}") from None
         except (ValueError, TypeError, http.client.InvalidURL) as error:
             cause = "a header holds a line break or the like" if "header" in str(error) else describe(error)
             raise StorageError(cause) from None
@@ -213,8 +246,6 @@ class Connections:
     ) -> Answer:
         try:
             response = connection.get(target, headers, self._stall, watch)
-            if connection.receiver.error:  # the headers may be cut short
-                raise connection.receiver.error
         except BaseException as error:
             connection.end()
             if isinstance(error, http.client.HTTPException) and connection.receiver.error:
@@ -235,6 +266,8 @@ class Connections:
         try:
             client.connect()
             return _Connection(client)
+        except (ConnectionRefusedError, socket.gaierror, TimeoutError) as error:
+            raise Transient(describe(error) + (f", at the proxy {proxy.origin.authority}" if proxy else "")) from None
         finally:
             client.close()
 

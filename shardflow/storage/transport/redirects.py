@@ -11,16 +11,18 @@ from typing import Any, NamedTuple, cast
 from urllib.parse import quote, urljoin
 
 from shardflow.errors import StorageError
-from shardflow.storage.backend import describe
+from shardflow.storage.backend import Transient, describe
+from shardflow.storage.recent import Addresses
 from shardflow.storage.transport.addresses import Origin, parse
-from shardflow.storage.transport.answers import Answer, read_refusal
+from shardflow.storage.transport.answers import Answer, range_header, read_refusal
 from shardflow.storage.transport.connections import Connections
 from shardflow.storage.waiting import TICK, Watch
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
+_MOST_BORROWED = 2  # addresses that other reads were given, before one asks for its own
 _PRIVATE_HEADERS = ("authorization", "cookie", "host")  # for the first server alone
-_KEPT = 4096  # far more shards than a loader has open
+_RESOLVER = "/resolve/"  # in the Hub's addresses. It signs a link for just the range that it was asked for
 _LONGEST_TURN = 2.0  # seconds to wait for another thread that asks for the same address
 
 Headers = Mapping[str, str]
@@ -41,37 +43,46 @@ class Redirects:
         """With `expected`, even the first addresses are asked for by one thread at a time."""
         self._connections = connections
         self._expected = expected
-        self._known: dict[str, _Request] = {}
+        self._known: Addresses[_Request] = Addresses()
         self._asking: dict[str, threading.Event] = {}
         self._cookies = http.cookiejar.CookieJar()
         self._has_cookies = False
 
     def forget(self, name: str) -> None:
-        self._known.pop(name, None)
+        self._known.forget(name)
 
     def get(
         self, name: str, first: Callable[[], tuple[str, Headers]], span: str, watch: Watch
     ) -> tuple[Answer, tuple[Any, ...]]:
         """The final answer, and the headers of the redirects before it. `first` gives the URL and headers to ask."""
-        stale = None
-        if known := self._known.get(name):
-            answer = self._ask(known, span, watch)
-            if answer.status in (200, 206, 416, 429):
-                return answer, known.hops
-            # Its signature has expired, or its server is in trouble and another may be named.
-            if answer.status >= 500:
-                self.forget(name)
-                return answer, known.hops
-            read_refusal(answer, watch)
-            watch.counts["requests"] += 1
-            stale = known
-        with self._turn(name, watch) as end_turn:
+        tried = None
+        for _ in range(_MOST_BORROWED):
             known = self._known.get(name)
-            if known and known is not stale:
-                end_turn()
-                return self._follow(name, known, span, watch, end_turn)
+            if not known or known is tried:
+                with self._turn(name, watch) as end_turn:
+                    known = self._known.get(name)
+                    if not known or known is tried:
+                        self.forget(name)
+                        return self._follow(name, _Request(*first()), span, watch, end_turn)
+            if answer := self._ask_again(name, known, span, watch):
+                return answer, known.hops
+            tried = known
+        return self._follow(name, _Request(*first()), span, watch, lambda: None)
+
+    def _ask_again(self, name: str, known: _Request, span: str, watch: Watch) -> Answer | None:
+        """None where the address has expired. If its server is in trouble, the next try may be led to another."""
+        try:
+            answer = self._ask(known, span, watch)
+        except Transient:
             self.forget(name)
-            return self._follow(name, _Request(*first()), span, watch, end_turn)
+            raise
+        if answer.status >= 500:
+            self.forget(name)
+        if answer.status in (206, 416, 429) or answer.status >= 500:
+            return answer
+        answer.close()  # even with 200, since an expired link may lead to a page that says so
+        watch.counts["requests"] += 1
+        return None
 
     @contextlib.contextmanager
     def _turn(self, name: str, watch: Watch) -> Iterator[Callable[[], None]]:
@@ -96,26 +107,28 @@ class Redirects:
         self, name: str, request: _Request, span: str, watch: Watch, end_turn: Callable[[], None]
     ) -> tuple[Answer, tuple[Any, ...]]:
         for _ in range(_MOST_REDIRECTS):
-            answer = self._ask(request, span, watch)
+            resolves = _RESOLVER in request.url.partition("?")[0]
+            answer = self._ask(request, None if resolves else span, watch)
+            if resolves and answer.status == 200 and span != range_header(0, None):  # it has the file itself
+                answer.close()
+                watch.counts["requests"] += 1
+                self._known.put(name, request)
+                end_turn()
+                answer = self._ask(request, span, watch)
             if answer.status not in _REDIRECTS or not answer.headers.get("location"):
                 return answer, request.hops
             read_refusal(answer, watch)
             request = _next_request(request, answer.headers)
             watch.counts["requests"] += 1
             self._expected = True
-            self._remember(name, request)
-            if not answer.headers["location"].startswith("/"):  # a path on the same server often leads on
+            if _RESOLVER not in request.url.partition("?")[0]:
+                self._known.put(name, request)
                 end_turn()
         self.forget(name)
         raise StorageError("too many redirects")
 
-    def _remember(self, name: str, request: _Request) -> None:
-        if len(self._known) >= _KEPT:
-            self._known = dict(list(self._known.copy().items())[_KEPT // 2 :])
-        self._known[name] = request
-
-    def _ask(self, request: _Request, span: str, watch: Watch) -> Answer:
-        headers = {**request.headers, "Range": span}
+    def _ask(self, request: _Request, span: str | None, watch: Watch) -> Answer:
+        headers = {**request.headers, **({"Range": span} if span else {})}
         if self._has_cookies:
             carrier = urllib.request.Request(request.url, headers=headers)
             self._cookies.add_cookie_header(carrier)

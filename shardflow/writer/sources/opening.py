@@ -1,6 +1,7 @@
 """Opening the files of a source, with messages that name the cause."""
 
 import contextlib
+import gzip
 import io
 import os
 import zipfile
@@ -48,7 +49,9 @@ def unreadable(storage: Storage, url: str, kind: str, error: Exception) -> Shard
     return ShardflowError(f"{urls.redact(url)}: cannot be read as {kind}: {cause or error}")
 
 
-def _unpacked(file: Any, name: str) -> Any:
+def _unpacked(file: Any, name: str, is_encoded: bool) -> Any:
+    if is_encoded and not name.lower().endswith(".gz"):  # servers say that of a .gz file too
+        file = gzip.GzipFile(fileobj=file)
     if name.lower().endswith((".zst", ".zstd")):
         return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: _LONG_WINDOW})
     compression = fsspec.utils.infer_compression(name)
@@ -67,13 +70,13 @@ def _open_stored(storage: Storage, url: str, info: Info) -> Any:
 def open_file(storage: Storage, url: str, mode: str = "rb", **text: Any) -> Iterator[Any]:
     """Unpacked, if its name says that it is compressed."""
     name = urls.redact(url)
-    info = storage.info(url)  # also for its plain words about a file that is missing or denied
+    info, is_encoded = storage.probe(url)  # also for its plain words about a file that is missing or denied
     if info.size and info.size < 1024 and storage.read_range(url, 0, info.size).startswith(LFS_POINTER):
         raise ShardflowError(f"{name}: {LFS_CAUSE}")
     with as_storage_error(name), _open_stored(storage, url, info) as stored:
         file = None
         try:
-            file = _unpacked(stored, name)
+            file = _unpacked(stored, name, is_encoded)
             yield io.TextIOWrapper(file, **text) if mode == "rt" else file
         except EOFError:
             raise ShardflowError(f"{name}: the compressed data is cut short") from None
