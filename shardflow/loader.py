@@ -9,9 +9,10 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from shardflow.batches.nested import map_tensors
 from shardflow.compiler import Lanes, compile_recipe
 from shardflow.errors import Failure, ShardflowError
-from shardflow.execute.device import map_tensors, resolve
+from shardflow.execute import device as devices
 from shardflow.execute.settings import MEMORY, Settings
 from shardflow.execute.stats import Stats
 from shardflow.graph.node import Located
@@ -54,7 +55,8 @@ class Loader:
 
     workers: threads or processes for the per-item stages; "auto" is this rank's share of the cores, 0 runs in line.
     mode: "thread", "process", or "auto": processes for stages with your own code, threads for built-in ones.
-    device: where tensors are copied, ahead of the loop. "auto" is CUDA if there is one.
+    device: where tensors are copied, ahead of the loop. "auto" is the GPU that `torch.cuda.set_device` chose, or
+        else the local rank's, or else the CPU.
     normalize: an `sf.image.Normalize`, applied on the device.
     steps_per_epoch: cut the endless stream into passes of this many batches.
     lanes: deal the data to this many lanes, however many ranks there are. If the global batch (ranks x batch size x
@@ -109,8 +111,9 @@ class Loader:
         self._program = self._compile()
         self._settings = Settings(
             workers=count,
+            shares_cores=workers == "auto",
             mode=one_of(mode, "mode", ("auto", "thread", "process")),
-            device=resolve(device),
+            device=devices.check(device),
             memory=parse_size(memory, "memory"),
             prefetch=None if prefetch == "auto" else check_int(prefetch, "prefetch"),
             io_threads=None if io_threads == "auto" else check_int(io_threads, "io_threads"),

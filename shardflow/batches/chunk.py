@@ -11,6 +11,7 @@ from shardflow.batches import columns
 from shardflow.batches.columns import Column
 from shardflow.deferred import Deferred
 from shardflow.errors import Failure
+from shardflow.fields.base import Empty
 
 Address = Any  # graph/addresses.py has its forms
 Provenance = tuple[str, str, int | None]  # the shard, key and offset of an item's first sample
@@ -98,14 +99,14 @@ class Chunk:
         return Chunk([None] * count, addresses, np.zeros(count, np.uint64), [("", "", None)] * count, count)
 
     @staticmethod
-    def join(chunks: Sequence["Chunk"], stored: bool = False) -> "Chunk":
+    def join(chunks: Sequence["Chunk"], stored: bool = False, empty: Empty | None = None) -> "Chunk":
         """With `stored`, they come straight from a source, and what it has left unmade stays so."""
         if len(chunks) == 1:
             return chunks[0]
         addresses = _chained([chunk.addresses for chunk in chunks])
         starts = itertools.accumulate(map(len, chunks), initial=0)
         return Chunk(
-            columns.concatenate([chunk.items for chunk in chunks], stored),
+            columns.concatenate([chunk.items for chunk in chunks], stored, empty),
             addresses if stored else addresses.values(),
             np.concatenate([chunk.seeds for chunk in chunks]),
             _chained([chunk.provenances for chunk in chunks]),

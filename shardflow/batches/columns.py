@@ -13,6 +13,9 @@ import torch
 
 from shardflow.archive.slices import Slices
 from shardflow.deferred import Deferred
+from shardflow.fields.base import Empty
+
+LARGE_ROW = 16 << 10  # bytes, from which a copy costs more than the care to avoid it
 
 
 class Objects(list[Any]):
@@ -125,21 +128,45 @@ def _form(column: Column) -> object:
     return (column.array.shape[1:], column.array.dtype, column.tensors) if isinstance(column, Stack) else type(column)
 
 
-def concatenate(parts: Sequence[Any], keep_slices: bool = False) -> Column:
-    """Slices that are kept as they are keep their whole buffers alive."""
+def _joined(arrays: list[np.ndarray], empty: Empty | None) -> np.ndarray:
+    first = arrays[0]
+    if first[:1].nbytes < LARGE_ROW:
+        return np.concatenate(arrays)
+    shape = (sum(map(len, arrays)), *first.shape[1:])
+    if _fill_their_base(arrays):
+        return np.ndarray(shape, first.dtype, first.base)
+    return np.concatenate(arrays, out=empty(shape, first.dtype) if empty else None)
+
+
+def _fill_their_base(arrays: list[np.ndarray]) -> bool:
+    """Whether they are the consecutive parts of one array, with nothing left over."""
+    base = arrays[0].base
+    if not isinstance(base, np.ndarray) or not (base.flags.c_contiguous and base.flags.writeable):
+        return False
+    at = base.ctypes.data
+    for array in arrays:
+        if array.base is not base or not array.flags.c_contiguous or array.ctypes.data != at:
+            return False
+        at += array.nbytes
+    return at == base.ctypes.data + base.nbytes
+
+
+def concatenate(parts: Sequence[Any], keep_slices: bool = False, empty: Empty | None = None) -> Column:
+    """Slices that are kept as they are keep their whole buffers alive. `empty` makes the memory of large stacks."""
     first = parts[0]
     if len(parts) == 1:
         return first
     if (isinstance(first, Slices) and not keep_slices) or any(_form(part) != _form(first) for part in parts):
         return [item for part in parts for item in rows(part)]
     if isinstance(first, Records):
-        return Records(first.names, [concatenate(same, keep_slices) for same in zip(*(part.columns for part in parts))])
+        fields = zip(*(part.columns for part in parts))
+        return Records(first.names, [concatenate(same, keep_slices, empty) for same in fields])
     if isinstance(first, Slices):
         return Slices.joined(parts)
     if isinstance(first, Deferred):
         return Deferred(lambda: list(itertools.chain.from_iterable(parts)), sum(map(len, parts)))
     if isinstance(first, Stack):
-        return Stack(np.concatenate([part.array for part in parts]), first.tensors)
+        return Stack(_joined([part.array for part in parts], empty), first.tensors)
     return type(first)(itertools.chain.from_iterable(parts))
 
 

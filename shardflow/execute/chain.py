@@ -33,8 +33,8 @@ class Chain:
         self._held_back = sum(step.capacity - 1 for step in every_step)
         steps = program.steps
         self._runners = {
-            step: SegmentRunner(step, program, resources, following.size if isinstance(following, Batch) else 1)
-            for step, following in zip(steps, [*steps[1:], None])
+            step: SegmentRunner(step, program, resources, steps[number + 1 :])
+            for number, step in enumerate(steps)
             if isinstance(step, Segment)
         }
         # DataLoader workers split the stream as late as its length is known, and so on batch boundaries.
@@ -104,6 +104,7 @@ class Chain:
             pull_bytes=resources.pull_bytes,
             counts=resources.meter.counts,
             padding=seat.padding,
+            empty=resources.empty,
         )
 
 

@@ -78,11 +78,12 @@ def outputs(
         items = columns.rows(chunk.items)
         if masks:
             items = [(item, _mask(address, start.padding)) for item, address in zip(items, chunk.addresses)]
-        items, receipt = handoff.send(items)
+        items, size_on_device, receipt = handoff.send(items)
+        size = max(chunk.size, size_on_device)
         after = node.snapshot() if resources.settings.snapshots else None
         failures = resources.failures.collect()
         ends = node.lane_ends() if program.front else None
-        return Output(items, chunk.addresses, failures, after, node.left() == 0, chunk.size, receipt, ends)
+        return Output(items, chunk.addresses, failures, after, node.left() == 0, size, receipt, ends)
 
     for number in itertools.count():
         epoch = start.origin if start.padding else start.origin + number

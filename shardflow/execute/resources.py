@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.reader import INDEXED_SAMPLES
@@ -17,6 +19,7 @@ from shardflow.execute.failures import FailureBudget
 from shardflow.execute.settings import Settings
 from shardflow.execute.stats import Meter
 from shardflow.execute.workers import Workers
+from shardflow.fields.base import Empty
 from shardflow.graph.memory import Account, Ledger
 from shardflow.graph.program import Program
 from shardflow.graph.step import Step
@@ -44,7 +47,10 @@ class Resources:
         settings: Settings,
         workers: Workers | None = None,
         meter: Meter | None = None,
+        empty: Empty = np.empty,
     ) -> None:
+        """`empty` makes the memory of batches."""
+        self.empty = empty
         self.layout = layout
         self.settings = settings
         self.worker = settings.worker

@@ -43,6 +43,7 @@ class SegmentNode(Node):
         self._flights: deque[tuple[Flight, Snapshot | None]] = deque()
         self._snapshot: Snapshot | None = None
         self._pulled = 0
+        self._places = runner.places()
         self._ended = False
         self._error: Exception | None = None
 
@@ -64,12 +65,13 @@ class SegmentNode(Node):
         held = self._account.size
         added = 0
         while self._wants_another(held, added):
+            pulled = self._places.dealt if self._places else self._pulled
             try:
-                chunk = self.upstream.pull(runner.task_allowance(allowance.size, self._pulled))
+                chunk = self.upstream.pull(runner.task_allowance(allowance.size, pulled))
                 if not chunk:
                     self._ended = True
                     return
-                flight = runner.launch(chunk)
+                flight = runner.launch(chunk, places=self._places)
             except Exception as error:  # it waits its turn, behind the good chunks before it
                 self._ended = True
                 self._error = error
@@ -95,6 +97,8 @@ class SegmentNode(Node):
                 self._account.set(sum(self._runner.size_of(flight) for flight, _ in self._flights))
             chunk = self._settle(flight.labels, landed) if landed.bad else landed.chunk
             self._snapshot = snapshot
+            if self._places and landed.bad:
+                self._places.drop(len(flight.labels) - len(chunk))
             if chunk:
                 self._drought.end()
                 return chunk

@@ -14,8 +14,9 @@ class Settings:
     """The defaults run everything in line."""
 
     workers: int = 0
+    shares_cores: bool = False  # `workers` is this rank's share of the cores, and is worked out anew at the start
     mode: str = "thread"
-    device: torch.device | None = None
+    device: torch.device | str | None = None  # or "auto"
     memory: int = MEMORY
     prefetch: int | None = None
     io_threads: int | None = None

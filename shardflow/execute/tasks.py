@@ -2,9 +2,12 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardflow.batches.chunk import Chunk
+from shardflow.batches.columns import LARGE_ROW
+from shardflow.batches.placing import Place, Places
 from shardflow.batches.sizes import Scale
 from shardflow.deferred import Deferred
 from shardflow.errors import Failure
@@ -13,13 +16,17 @@ from shardflow.graph.addresses import BATCH
 from shardflow.graph.memory import CHUNK, Allowance
 from shardflow.graph.program import Program
 from shardflow.graph.segment import Outcome, Segment, Work
+from shardflow.graph.step import Step
 from shardflow.pools.threads import Task
+from shardflow.stages.batch import Batch
+from shardflow.stages.collate import Collate
 
 TRIVIAL_SECONDS = 15e-6
 _TASK_SECONDS = 0.1
 _LARGEST_TASK = 1024
 _SMALL_BYTES = 2048  # for larger items, copying batches out of a chunk costs more than large chunks save
 _MOST_CREDIT = 3
+_WORTHWHILE_TASK = 64  # items. Each task costs the loader's own thread as much as ten items do
 
 
 class Flight(NamedTuple):
@@ -55,21 +62,34 @@ def _largest_task(segment: Segment, program: Program, steps_per_epoch: int | Non
     return _LARGEST_TASK
 
 
+def _is_stacked(collating: Segment | Step) -> bool:
+    first = collating.stages[0] if isinstance(collating, Segment) else None
+    return isinstance(first, Collate) and first.function is None
+
+
 class SegmentRunner:
     """Starts and ends one segment's tasks. It lasts from epoch to epoch, and so does what it has measured."""
 
-    def __init__(self, segment: Segment, program: Program, resources: Resources, batch: int) -> None:
-        """`batch` is the size of the batches made next, with which tasks are lined up to save a copy."""
+    def __init__(
+        self, segment: Segment, program: Program, resources: Resources, later: Sequence[Segment | Step]
+    ) -> None:
+        """`later` are the steps after it. If those make batches, its tasks are lined up with them to save a copy."""
+        batch = later[0].size if later and isinstance(later[0], Batch) else 1
         self.segment = segment
         self.program = program
         self.resources = resources
         self._batch = batch
         self._pooled = resources.workers.is_pooled(segment)
         nodes = resources.lanes_held if program.lanes else 1  # that run this segment at once
-        self.depth = max(2, -(-(2 * resources.workers.count + 1) // nodes)) if self._pooled else 1
+        self._shares = max(2, -(-(2 * resources.workers.count + 1) // nodes)) if self._pooled else 1  # of the work
+        self._width = 1  # the shares in one task, and so the threads that decode it
         self.task_bytes = resources.task_bytes // nodes
-        self._room = min(LARGEST_PULL, self.task_bytes // self.depth)
         self._may_inline = resources.workers.in_threads(segment) and not any(stage.user for stage in segment.stages)
+        in_processes = self._pooled and not resources.workers.in_threads(segment)
+        keeps_arrays = in_processes or not any(stage.user for stage in segment.stages)
+        filters = any(stage.filters for stage in segment.stages)
+        self._fills_batches = batch > 1 and keeps_arrays and not filters and _is_stacked(later[1])
+        self._makes_batches = keeps_arrays and not in_processes and bool(later) and _is_stacked(later[0])  # of a bucket
         self._names = [f"{program.name}{stage!r}" for stage in segment.stages]
         self._largest_task = _largest_task(segment, program, resources.settings.steps_per_epoch, batch)
         self._scale = Scale()
@@ -79,13 +99,28 @@ class SegmentRunner:
         self._credit = 0  # slow chunks to put up with, since a pause of the whole process looks like one
 
     @property
+    def depth(self) -> int:
+        """The most tasks in flight."""
+        return -(-self._shares // self._width)
+
+    @property
     def _trivial(self) -> bool:
         """Built-in work so light that it holds the GIL, and a thread would only add its overhead."""
         return self._credit > 0
 
+    def places(self) -> Places | None:
+        """For one stream of its tasks, where their outputs can be written straight into their batches."""
+        return Places(self._batch, self.resources.empty) if self._fills_batches else None
+
+    def _place(self, places: Places | None, count: int) -> Place | None:
+        if self._makes_batches:
+            places = Places(count, self.resources.empty)
+        place = places.next(count) if places else None
+        return place if self._output_bytes >= LARGE_ROW or not self._output_bytes else None
+
     def task_allowance(self, size: int, pulled: int) -> Allowance:
         """What to pull for the next task, when outputs of `size` bytes are wanted and `pulled` items came before."""
-        room = min(self._room, size)
+        room = min(LARGEST_PULL, self.task_bytes // self.depth, size)
         if self.segment.collates:
             return Allowance(1, room)  # the node before gives one batch, whatever it is asked for
         most = _LARGEST_TASK if self._pooled and not self._trivial else max(self._batch, CHUNK)
@@ -95,6 +130,8 @@ class SegmentRunner:
             not self.program.shared and not self.resources.shared
         ):  # what is pulled but not yet batched is saved by address
             most = CHUNK // 2
+        if self._fills_batches and self._output_bytes >= LARGE_ROW:
+            most = min(most, self._batch)
         items = max(1, min(self._task_items, most, room // (self._input_bytes + self._output_bytes + 1)))
         batch = self._batch
         if batch <= items:
@@ -105,10 +142,10 @@ class SegmentRunner:
         """The bytes that a flight may hold before it lands."""
         return flight.input_size + len(flight.labels) * self._output_bytes
 
-    def launch(self, chunk: Chunk, filters: bool = True) -> Flight:
+    def launch(self, chunk: Chunk, filters: bool = True, places: Places | None = None) -> Flight:
         early = chunk.failures
         sound = chunk.select([i for i in range(len(chunk)) if i not in early]) if early else chunk
-        work = Work(sound.items, sound.seeds, sound.keys(), filters)
+        work = Work(sound.items, sound.seeds, sound.keys(), filters, self._place(places, len(chunk)))
         if self.segment.collates:
             provenances = chunk.provenances
             labels = Chunk([], [[BATCH, chunk.addresses]], chunk.seeds[:1], Deferred(lambda: provenances[:1], 1), 0)
@@ -116,7 +153,7 @@ class SegmentRunner:
             labels = Chunk([], chunk.addresses, chunk.seeds, chunk.provenances, 0)
         workers = self.resources.workers
         if self._pooled and not self._trivial:
-            return Flight(labels, early, workers.submit(self.segment, work), chunk.size)
+            return Flight(labels, early, workers.submit(self.segment, work, self._width - 1), chunk.size)
         return Flight(labels, early, workers.run(self.segment, work, self._report), chunk.size)
 
     def _report(self, number: int) -> None:
@@ -164,7 +201,18 @@ class SegmentRunner:
         if len(outcome.items):  # what a filter let none of through says nothing of their size
             # It falls slowly, so that a few small items among large ones do not make the next task large.
             self._output_bytes = max(size // len(outcome.items), self._output_bytes * 7 // 8)
-        most = min(_TASK_SECONDS * count / total, self._largest_task)
+        if self._may_inline and outcome.cpu:
+            self._widen(outcome)
+            total = outcome.cpu  # built-in work waits only for a core, and smaller tasks would not shorten that
+        most = min(_TASK_SECONDS * self._width * count / total, self._largest_task)
         growth = 8 * count if self._output_bytes else 2 * count
         self._task_items = max(1, int(min(most, max(self._task_items, growth))))
         return size
+
+    def _widen(self, outcome: Outcome) -> None:
+        """With many workers, the memory allows each only a few items. Several then share one task of a good size."""
+        item_bytes = self._input_bytes + self._output_bytes + 1
+        good_bytes = min(LARGEST_PULL, _WORTHWHILE_TASK * item_bytes)
+        wanted = good_bytes * self._shares // max(1, self.task_bytes)
+        useful = outcome.cpu / max(1e-9, outcome.cpu - outcome.shared_cpu) / 2  # the rest is done by one thread
+        self._width = max(1, int(min(wanted, useful, self._shares // 4)))

@@ -14,6 +14,7 @@ from shardflow.errors import ShardflowError
 from shardflow.limits import DEFAULT_LIMITS, Limits
 
 Seeds = Sequence[int] | np.ndarray
+Empty = Callable[[tuple[int, ...], np.dtype], np.ndarray]  # as `np.empty`, and contiguous
 
 TEXT = ("txt", "text", "transcript")
 INTEGER = ("cls", "cls2", "index", "inx", "id")

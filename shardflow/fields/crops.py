@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from shardflow.fields.base import Seeds, uniform
+from shardflow.fields.base import Empty, Seeds, uniform
 from shardflow.fields.images import Cutting
 from shardflow.fields.resampling import FILTERS, Box, Cut
 from shardflow.limits import Limits, check_int, one_of
@@ -48,11 +48,15 @@ class Crop(Cutting):
     def one(self, data: bytes, seed: int, limits: Limits) -> np.ndarray:
         return self._all(data, seed, limits)[0]
 
+    def stack_for(self, count: int, empty: Empty = np.empty) -> np.ndarray | None:
+        """An array for `fill`. None where the channels and the type differ from file to file."""
+        return self._empty_stacks(count, empty)[0] if self.mode else None
+
     def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
-        if self.mode is None:
+        stack = self.stack_for(len(datas))
+        if stack is None:
             return super().column(datas, seeds, limits)
-        stacks, failed = self._stacks(datas, seeds, limits)
-        return stacks[0], failed
+        return stack, self.fill([stack], datas, seeds, limits)
 
 
 class RandomResizedCrop(Crop):

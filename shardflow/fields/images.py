@@ -9,7 +9,7 @@ import numpy as np
 
 from shardflow import native
 from shardflow.fields import pillow, pixels, resampling
-from shardflow.fields.base import Media, Seeds, cause
+from shardflow.fields.base import Empty, Media, Seeds, cause
 from shardflow.fields.resampling import FILTERS, Cut
 from shardflow.limits import Limits, one_of
 
@@ -113,9 +113,11 @@ class Cutting(ImageDecoder):
         )
         return [resampling.cut_picture(image, cut) for cut in cuts]
 
-    def _stacks(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[list[np.ndarray], dict[int, str]]:
-        """For each cut, an array with a row for each image."""
-        stacks = [np.empty((len(datas), len(str(self.mode)), *size), np.uint8) for size in self.sizes]
+    def _empty_stacks(self, count: int, empty: Empty = np.empty) -> list[np.ndarray]:
+        return [empty((count, len(str(self.mode)), *size), np.dtype(np.uint8)) for size in self.sizes]
+
+    def fill(self, stacks: list[np.ndarray], datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> dict[int, str]:
+        """Each cut has an array with a row for each image. Gives the causes of those that failed."""
         places = [(stack.ctypes.data, stack.strides[0]) for stack in stacks]
         jobs = {}
         failed = {}
@@ -132,12 +134,12 @@ class Cutting(ImageDecoder):
         if jobs:
             errors = native.extension.decode(tuple(jobs.values()))
             failed |= {i: f"the JPEG is damaged: {error}" for i, error in zip(jobs, errors) if error}
-        return stacks, failed
+        return failed
 
     def _all(self, data: bytes, seed: int, limits: Limits) -> list[np.ndarray]:
         if self.mode is None:
             return self._stored(data, seed, limits)
-        stacks, failed = self._stacks([data], [seed], limits)
-        if failed:
+        stacks = self._empty_stacks(1)
+        if failed := self.fill(stacks, [data], [seed], limits):
             raise ValueError(failed[0])
         return [stack[0] for stack in stacks]

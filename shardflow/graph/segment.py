@@ -12,9 +12,11 @@ import torch
 from shardflow.archive.grouping import DOT_RULE
 from shardflow.batches import columns
 from shardflow.batches.columns import Column
+from shardflow.batches.placing import Place
 from shardflow.errors import ShardflowError, StorageError, annotate
 from shardflow.limits import Limits
 from shardflow.plan import hashing
+from shardflow.pools.crew import Crew
 from shardflow.pools.threads import Report
 
 T = TypeVar("T")
@@ -40,9 +42,11 @@ class Context:
     keys: Sequence[str]
     limits: Limits
     seed_globals: bool
+    place: Place | None = None  # where the items' arrays will lie in their batch
+    crew: Crew | None = None  # other threads that may help
 
     def select(self, chosen: list[int]) -> "Context":
-        return replace(self, seeds=self.seeds[chosen], keys=[self.keys[i] for i in chosen])
+        return replace(self, seeds=self.seeds[chosen], keys=[self.keys[i] for i in chosen], place=None)
 
 
 class Stage:
@@ -149,6 +153,8 @@ class Work(NamedTuple):
     seeds: np.ndarray
     keys: Sequence[str]
     filters: bool  # False for items that are made again, and have passed them before
+    place: Place | None = None
+    crew: Crew | None = None
 
 
 @dataclass
@@ -160,6 +166,13 @@ class Outcome:
     bad: dict[int, tuple[int, Bad]] = field(default_factory=dict)  # position -> stage and reason
     timings: list[tuple[int, float]] = field(default_factory=list)  # items in and seconds, for each stage
     keys: list[str] | None = None  # one for each input, where they were fetched and have keys of their own
+    cpu: float = 0.0  # seconds, of the thread that ran the task and of its crew
+    shared_cpu: float = 0.0  # those of them that a crew can share
+
+
+def _clock(crew: Crew | None) -> float:
+    """It also counts the time that helpers spend."""
+    return time.perf_counter() + (crew.helpers_cpu if crew else 0)
 
 
 @dataclass(eq=False)
@@ -181,9 +194,9 @@ class Segment:
                 outcome.timings.append((0, 0.0))
                 continue
             report(number)
-            started = time.perf_counter()
+            started = _clock(work.crew)
             own_seeds = hashing.keys(salt, seeds) if stage.draws or stage.user else seeds
-            context = Context(own_seeds, keys, self.limits, seed_globals)
+            context = Context(own_seeds, keys, self.limits, seed_globals, work.place, work.crew)
             outcome.items, removed = stage.apply(outcome.items, context)
             if stage.fetches and any(found := list(map(own_key, columns.rows(outcome.items)))):
                 outcome.keys = [own or key for own, key in zip(found, keys)]
@@ -198,5 +211,5 @@ class Segment:
                 outcome.kept = [positions[i] for i in chosen]
                 seeds = seeds[chosen]
                 keys = [keys[i] for i in chosen]
-            outcome.timings.append((count, time.perf_counter() - started))
+            outcome.timings.append((count, _clock(work.crew) - started))
         return outcome

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from shardflow.fields.base import Empty
 from shardflow.graph.memory import Ledger
 from shardflow.graph.node import Node
 from shardflow.graph.resharding import Resharding
@@ -41,6 +42,7 @@ class Setting:
     pull_bytes: int  # how much it may pull beyond what it needs
     counts: Counter[str]  # for `stats()`
     padding: bool  # the items have been read before, so their failures have been counted
+    empty: Empty  # makes the memory of batches
 
 
 class Step:

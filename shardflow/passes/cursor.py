@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from shardflow.batches.chunk import Address
-from shardflow.execute.device import Handoff, handoff
+from shardflow.execute.cuda import handoff
+from shardflow.execute.device import Handoff, choose
 from shardflow.execute.failures import FailureRecord
 from shardflow.execute.outputs import Output, Point, outputs
 from shardflow.execute.prefetcher import Prefetcher, Supply
@@ -90,10 +91,10 @@ class Cursor:
             self._workers = Workers(self._program, settings)
             self._pid = os.getpid()
         self._workers.start()
-        self._handoff = handoff(settings.device)
+        self._handoff = handoff(choose(settings.device))
         if point.padding:
             settings = replace(settings, reads_next_epoch=False)
-        resources = Resources(self._program, layout, settings, self._workers, self.meter)
+        resources = Resources(self._program, layout, settings, self._workers, self.meter, self._handoff.empty)
         self.meter.watch(resources.ledger)
         make_supply = Prefetcher if settings.workers else Supply
         return make_supply(outputs(self._program, resources, self._handoff, point, self.position.step), resources)
@@ -161,13 +162,21 @@ class Cursor:
         self._at_end = False
         if supply:
             supply.close()
+            self._handoff.close()
             self.meter.watch(None)
+
+    def rest(self) -> None:
+        """End the run, and keep the worker processes for the next."""
+        self._stop(self._workers.close_threads)
 
     def close(self) -> None:
         """The position stays."""
+        self._stop(self._workers.close)
+
+    def _stop(self, close_workers: Callable[[], None]) -> None:
         if os.getpid() != self._pid:  # a forked child must not end its parent's workers
             return
         if self._supply:
             self._supply.stop()
-        self._workers.close()
+        close_workers()
         self._end_supply()

@@ -56,7 +56,8 @@ def run_pass(
             cursor.move(cursor.position.failed())
             if not isinstance(error, RankError):
                 policy.fail()
-            _stop(cursor)
+            cursor.meter.stop()
+            cursor.close()
         raise
     finally:
         policy.close()
@@ -78,9 +79,5 @@ def _drop(cursor: Cursor) -> None:
             latest.before.epoch,
         )
     if not latest or latest.is_peek or not latest.finished:
-        _stop(cursor)
-
-
-def _stop(cursor: Cursor) -> None:
-    cursor.meter.stop()
-    cursor.close()
+        cursor.meter.stop()
+        cursor.rest()

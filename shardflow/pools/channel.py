@@ -4,6 +4,7 @@ The bytes go through a memory file, and only their lengths through a socket. The
 outlive its processes, and on Linux it does not count against /dev/shm.
 """
 
+import enum
 import functools
 import io
 import marshal
@@ -22,7 +23,6 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-_STEP_BYTES = 8  # the file starts with the worker's progress
 _OUT_OF_BAND = 1 << 14
 _DEEP_RECURSION = 4096  # pickle takes two levels for each of a value's, and JSON and msgpack decode to 1,024
 
@@ -102,6 +102,27 @@ def _parts_of_deep(message: Any) -> list[memoryview]:
             sys.setrecursionlimit(limit)
 
 
+class Slot(enum.IntEnum):
+    """The numbers at the start of a memory file. Each is 0 until it is written."""
+
+    STEP = 0  # the worker's progress
+    PID = 1
+    STATUS = 2  # as subprocess gives it
+    ENDED = 3
+
+
+_SLOT_BYTES = 8
+_HEADER_BYTES = len(Slot) * _SLOT_BYTES
+
+
+def write_slot(file: int, slot: Slot, value: int) -> None:
+    os.pwrite(file, value.to_bytes(_SLOT_BYTES, "little", signed=True), slot * _SLOT_BYTES)
+
+
+def read_slot(file: int, slot: Slot) -> int:
+    return int.from_bytes(os.pread(file, _SLOT_BYTES, slot * _SLOT_BYTES), "little", signed=True)
+
+
 def memory_file() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("shardflow")
@@ -110,8 +131,11 @@ def memory_file() -> int:
 
 
 class Channel:
+    """One end. It owns its socket and its descriptor of the file."""
+
     def __init__(self, connection: socket.socket, file: int) -> None:
-        self.connection, self.file = connection, file
+        self.connection = connection
+        self.file = file
         connection.setblocking(True)
 
     def send(self, message: Any) -> None:
@@ -119,7 +143,7 @@ class Channel:
             parts = _parts(message)
         except (RecursionError, pickle.PicklingError):  # cloudpickle turns the first into the second
             parts = _parts_of_deep(message)
-        at = _STEP_BYTES
+        at = _HEADER_BYTES
         for rest in parts:
             while rest:
                 written = os.pwrite(self.file, rest, at)
@@ -136,7 +160,8 @@ class Channel:
 
     def receive(self) -> Any:
         """Raises ConnectionError once the other side is gone."""
-        parts, at = [], _STEP_BYTES
+        parts = []
+        at = _HEADER_BYTES
         for length in self._numbers(self._numbers(1)[0]):
             parts.append(rest := np.empty(length, np.uint8).data)
             while rest:
@@ -145,10 +170,10 @@ class Channel:
         return pickle.loads(parts[-1], buffers=parts[:-1])
 
     def report(self, step: int) -> None:
-        os.pwrite(self.file, step.to_bytes(_STEP_BYTES, "little", signed=True), 0)
+        write_slot(self.file, Slot.STEP, step)
 
     def step(self) -> int:
-        return int.from_bytes(os.pread(self.file, _STEP_BYTES, 0), "little", signed=True)
+        return read_slot(self.file, Slot.STEP)
 
     def close(self) -> None:
         self.connection.close()

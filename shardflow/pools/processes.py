@@ -1,4 +1,4 @@
-"""A pool of fresh Python processes. They never import the user's script, so it needs no `__main__` guard."""
+"""Processes forked from a fresh one. They never import the user's script, which needs no `__main__` guard."""
 
 import contextlib
 import os
@@ -8,15 +8,18 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardflow.errors import ShardflowError
-from shardflow.pools.channel import Channel, dumps, memory_file
+from shardflow.pools.channel import Channel, Slot, dumps, memory_file, read_slot
 from shardflow.pools.pillow_settings import PillowSettings
 from shardflow.pools.threads import Handler, Task, Threads
 
 # Two a worker, so that its next task is already waiting while the trainer holds the GIL.
 _CHANNELS = 2
+_STATUS_SECONDS = 10.0
 _ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
@@ -25,25 +28,19 @@ class RemoteTraceback(Exception):
 
 
 class _Worker:
-    def __init__(self, handler: bytes) -> None:
+    """Our ends of one worker's channels."""
+
+    def __init__(self, handler: bytes, channels: list[Channel], template: "subprocess.Popen[bytes]") -> None:
         self._handler: bytes | None = handler
         self._starting = threading.Lock()
-        pairs = [socket.socketpair() for _ in range(_CHANNELS)]
-        self.channels = [Channel(ours, memory_file()) for ours, _ in pairs]
-        descriptors = [(theirs.fileno(), channel.file) for (_, theirs), channel in zip(pairs, self.channels)]
-        program = (
-            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
-            f"from shardflow.pools.worker import main; main({os.getpid()}, {descriptors})"
-        )
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", program],
-            stdin=subprocess.DEVNULL,
-            pass_fds=sum(descriptors, ()),
-            env=os.environ | dict.fromkeys(_ONE_THREAD, "1"),
-            start_new_session=True,  # out of Ctrl-C's reach
-        )
-        for _, theirs in pairs:
-            theirs.close()
+        self.channels = channels
+        self._template = template
+
+    def status(self) -> int | None:
+        """None while it lives. A worker whose template has died is gone too."""
+        status = self._template.poll()
+        file = self.channels[0].file
+        return read_slot(file, Slot.STATUS) if read_slot(file, Slot.ENDED) else status
 
     def call(self, channel: Channel, message: Any, task: Task) -> Any:
         channel.report(-1)
@@ -64,27 +61,57 @@ class _Worker:
             with selectors.PollSelector() as selector:
                 selector.register(channel.connection, selectors.EVENT_READ)
                 while not selector.select(0.5):  # a child of the worker may be holding the socket open
-                    if self.process.poll() is not None:
+                    if self.status() is not None:
                         raise ConnectionResetError
             succeeded, result = channel.receive()
         except ConnectionError:
-            raise ShardflowError(f"worker process {self.process.pid} {self._fate()}") from None
+            pid = read_slot(self.channels[0].file, Slot.PID) or self._template.pid
+            raise ShardflowError(f"worker process {pid} {self._fate()}") from None
         if not succeeded:
             raise result[0] from RemoteTraceback("\n" + result[1])
         return result
 
     def _fate(self) -> str:
-        status = self.process.wait()
+        deadline = time.monotonic() + _STATUS_SECONDS
+        while (status := self.status()) is None:
+            if time.monotonic() > deadline:
+                return "closed its connection"
+            time.sleep(0.01)
         if status >= 0:
             return f"exited with status {status}"
         hint = "; the usual cause is running out of memory" if -status == signal.SIGKILL else ""
         return f"was killed by {signal.Signals(-status).name}{hint}"
 
 
-class Processes:
-    """`handler` is sent to each worker once, with Pillow's settings as they are now."""
+def _start_template(count: int, modules: Sequence[str]) -> tuple["subprocess.Popen[bytes]", list[list[Channel]]]:
+    """Also gives our ends of each worker's channels."""
+    channels = []
+    descriptors = []
+    with contextlib.ExitStack() as their_ends:
+        for _ in range(count):
+            pairs = [socket.socketpair() for _ in range(_CHANNELS)]
+            channels.append([Channel(ours, memory_file()) for ours, _ in pairs])
+            sockets = [their_ends.enter_context(theirs).fileno() for _, theirs in pairs]
+            descriptors.append([(number, channel.file) for number, channel in zip(sockets, channels[-1])])
+        program = (
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
+            f"from shardflow.pools.template import main; main({os.getpid()}, {descriptors}, {list(modules)})"
+        )
+        template = subprocess.Popen(
+            [sys.executable, "-c", program],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[number for worker in descriptors for channel in worker for number in channel],
+            env=os.environ | dict.fromkeys(_ONE_THREAD, "1"),
+            start_new_session=True,  # out of Ctrl-C's reach
+        )
+    return template, channels
 
-    def __init__(self, count: int, handler: Handler) -> None:
+
+class Processes:
+    """Owns the template, and with it the workers. `handler` is sent to each once, with Pillow's settings of now."""
+
+    def __init__(self, count: int, handler: Handler, modules: Sequence[str] = ()) -> None:
+        """`modules` are imported once for all. They must start no thread and open nothing."""
         try:
             pickled = dumps((handler, PillowSettings()))
         except Exception as error:
@@ -92,25 +119,34 @@ class Processes:
                 f"a function cannot be sent to worker processes ({error}). Have it open files and connections on "
                 'first use, or run it in this process with mode="thread" or workers=0'
             ) from error
-        workers = self._workers = [_Worker(pickled) for _ in range(count)]
+        self._template, channels = _start_template(count, modules)
+        workers = [_Worker(pickled, own, self._template) for own in channels]
+        self._workers = workers
 
-        def work(number: int, message: Any, task: Task) -> Any:
+        def work(number: int, job: tuple[Any, Callable[[Any], Any] | None], task: Task) -> Any:
+            message, finish = job
             worker = workers[number % count]
-            return worker.call(worker.channels[number // count], message, task)
+            result = worker.call(worker.channels[number // count], message, task)
+            return finish(result) if finish else result
 
         self._threads = Threads(count * _CHANNELS, work, "channel")
 
-    def submit(self, message: Any) -> Task:
-        return self._threads.submit(message)
+    def submit(self, message: Any, finish: Callable[[Any], Any] | None = None) -> Task:
+        """`finish` is applied to the result in this process, by the thread that has received it."""
+        return self._threads.submit((message, finish))
+
+    def is_fit(self, patience: float) -> bool:
+        """Whether all workers live, and end what they are doing within so many seconds."""
+        return self._threads.comes_to_rest(patience) and all(worker.status() is None for worker in self._workers)
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
-        for worker in workers:
-            if worker.process.returncode is None:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(worker.process.pid, signal.SIGKILL)
+        workers = self._workers
+        self._workers = []
+        if workers and self._template.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._template.pid, signal.SIGKILL)
         self._threads.close()
+        self._template.wait()
         for worker in workers:
-            worker.process.wait()
             for channel in worker.channels:
                 channel.close()

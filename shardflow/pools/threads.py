@@ -31,6 +31,7 @@ class Threads:
     def __init__(self, count: int, work: Callable[[int, Any, Task], Any], name: str) -> None:
         self._queue: queue.SimpleQueue[tuple[Task, Any] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
+        self._busy = [False] * count
         self._threads = [
             threading.Thread(target=self._serve, args=(i, work), name=f"shardflow-{name}-{i}", daemon=True)
             for i in range(count)
@@ -40,6 +41,7 @@ class Threads:
 
     def _serve(self, number: int, work: Callable[[int, Any, Task], Any]) -> None:
         while job := self._queue.get():
+            self._busy[number] = True
             task, message = job
             if self._closed.is_set():
                 task.cancel()
@@ -49,11 +51,21 @@ class Threads:
                 except BaseException as error:
                     task.set_exception(error)
             del job, task, message  # an idle thread must not keep the last result alive
+            self._busy[number] = False
 
     def submit(self, message: Any) -> Task:
         task = Task()
         self._queue.put((task, message))
         return task
+
+    def comes_to_rest(self, seconds: float) -> bool:
+        """Waits for that."""
+        deadline = time.monotonic() + seconds
+        while any(self._busy) or not self._queue.empty():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+        return True
 
     def close(self) -> None:
         """Waits briefly for running work. A thread that is stuck in user code is left to end by itself."""

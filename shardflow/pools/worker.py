@@ -4,11 +4,8 @@ import gc
 import os
 import pickle
 import selectors
-import signal
 import socket
 import sys
-import threading
-import time
 import traceback
 from typing import Any
 
@@ -25,18 +22,16 @@ def _portable(error: BaseException) -> tuple[BaseException, str]:
     return error, text
 
 
-def _watch(parent: int) -> None:
-    """A worker that is stuck in user code would not see its socket close."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+def _reseed() -> None:
+    """Or all workers would draw the same numbers. Python's own generator sees to that by itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
 
 
-def main(parent: int, descriptors: list[tuple[int, int]]) -> None:
-    # Schedulers signal a whole job. The trainer may want more batches before it saves, and ends us itself.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
-    threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+def serve(descriptors: list[tuple[int, int]]) -> None:
+    _reseed()
     selector = selectors.PollSelector()
     for connection, file in descriptors:
         os.set_inheritable(connection, False)
@@ -52,7 +47,7 @@ def main(parent: int, descriptors: list[tuple[int, int]]) -> None:
                     handler, pillow_settings = pickle.loads(message)
                     pillow_settings.apply()
                     result = None
-                    gc.freeze()  # or each full collection would walk through all of torch
+                    gc.freeze()  # or each full collection would walk through all that the user's code imports
                 else:
                     result = handler(message, channel.report)
                 sys.stdout.flush()  # we end by being killed

@@ -90,6 +90,7 @@ class Batching(_Cutting):
         super().__init__(upstream, state, setting, capacity=step.size)
         self.size = step.size
         self._drop_last = step.drop_last
+        self._empty = setting.empty
         self._account = Account(setting.ledger)
 
     def pull(self, allowance: Allowance) -> Chunk | None:
@@ -103,7 +104,7 @@ class Batching(_Cutting):
         self._account.set(0)
         if not parts or (wanted and self._drop_last):
             return None
-        return Chunk.join(parts)
+        return Chunk.join(parts, empty=self._empty)
 
     def left(self) -> Count:
         items = super().left()

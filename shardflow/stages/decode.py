@@ -34,6 +34,7 @@ from shardflow.graph.segment import (
     name_of,
 )
 from shardflow.pools.shared_store import SharedStore
+from shardflow.stages.spreading import decode_column
 
 Raw = list[bytes] | Slices
 Handler = Callable[[str, bytes], Any]
@@ -210,7 +211,7 @@ class Decode(Stage):
         if self.store and can_be_cached(decoder):
             decoder = Cached(decoder, self.store)
         try:
-            values, failed = decoder.column(datas, context.seeds, context.limits)
+            values, failed = decode_column(decoder, datas, context, (id(self), name))
         except ShardflowError as error:
             raise ShardflowError(f'field "{name}" (first met near sample "{context.keys[0]}"): {error}') from None
         if isinstance(values, np.ndarray):

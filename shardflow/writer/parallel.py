@@ -15,6 +15,8 @@ from shardflow.pools.channel import dumps, forget_classes
 from shardflow.pools.processes import Processes
 from shardflow.pools.threads import Handler, thread_pool
 
+_SHARED_MODULES = ("shardflow.writer.convert",)  # imported once for all worker processes
+
 
 def _process() -> tuple[str, int]:
     return socket.gethostname(), os.getpid()
@@ -55,7 +57,7 @@ def in_order(
         elif executor:
             submit = functools.partial(_submit, executor, functools.partial(_call, dumps(handler), _process()))
         else:
-            pool = Processes(workers, handler) if processes else thread_pool(workers, handler)
+            pool = Processes(workers, handler, _SHARED_MODULES) if processes else thread_pool(workers, handler)
             submit = stack.enter_context(contextlib.closing(pool)).submit
         stack.callback(lambda: [task.cancel() for task in running])
         for message in messages:
