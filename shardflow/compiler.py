@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardflow.graph.program import LastRound, Program
 from shardflow.graph.recipe import Grouped, Operation, Recipe, Shuffle
@@ -17,7 +17,7 @@ from shardflow.stages.collate import Collate, Tensorize, Unbatch
 from shardflow.stages.decode import Decode
 from shardflow.stages.fields import KeyRange
 from shardflow.stages.flatten import Flatten
-from shardflow.stages.functions import Expand
+from shardflow.stages.functions import Expand, Function
 from shardflow.stages.pack import Pack
 from shardflow.stages.repeat import Repeat
 from shardflow.stages.shuffle import Buffer
@@ -101,7 +101,8 @@ def _compile(recipe: Recipe, mix: _InMix | None, lanes: Lanes | None, counts: bo
     program.form = max((child.form for child in children.values()), default=source.form)
     kinds = {child.collated for child in children.values()} or {False}
     program.collated = kinds.pop() if len(kinds) == 1 else None
-    _fuse(program, [*source.first_stages(recipe.options), *operations])
+    operations = [*source.first_stages(recipe.options), *operations]
+    _fuse(program, _tell_earlier_functions(operations) if source.has_window else operations)
     if mix and mix.repeated:
         # With steps, a rank's count does not follow from its share of the samples, so the shares are evened out.
         program.shared = bool(children) or any(isinstance(step, Step) for step in program.steps)
@@ -109,6 +110,25 @@ def _compile(recipe: Recipe, mix: _InMix | None, lanes: Lanes | None, counts: bo
     elif mix:
         _repeat_in_mix(program, mix.max_epochs)
     return program
+
+
+def _tell_earlier_functions(operations: list[Stage | Step]) -> list[Stage | Step]:
+    """For a source of stored bytes, as far as nothing else can have put the user's own objects among the items."""
+    result = list(operations)
+    earlier: tuple[Any, ...] = ()
+    for place, operation in enumerate(operations):
+        if isinstance(operation, Function):
+            result[place] = replace(operation, earlier=earlier)
+            earlier += (operation.function,)
+        elif _may_add_objects(operation):
+            break
+    return result
+
+
+def _may_add_objects(operation: Stage | Step) -> bool:
+    if isinstance(operation, Step):
+        return not isinstance(operation, (Batch, Buffer, Flatten, Repeat, Take))
+    return operation.user or (isinstance(operation, Decode) and operation.allow_pickle)
 
 
 def _repeat_before_synced(operations: list[Stage | Step]) -> list[Stage | Step]:

@@ -4,18 +4,19 @@ import io
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from shardflow import native
-from shardflow.archive.grouping import Sample, group
+from shardflow.archive.grouping import Sample, group, samples_of
 from shardflow.archive.index import Extents, Index
 from shardflow.archive.pack import END
+from shardflow.archive.runs import Run
 from shardflow.archive.tar import walk
 from shardflow.errors import Failure, ShardError
-from shardflow.limits import DEFAULT_LIMITS
+from shardflow.limits import DEFAULT_LIMITS, MiB
 
 Keep = Callable[[str], bool] | None  # which fields to keep; None keeps all
 MISMATCH = "its checksum is wrong"
@@ -82,6 +83,40 @@ def from_samples(shard: str, samples: list[Sample], keep: Keep) -> Block:
         {name: [each.get(name) for each in fields] for name in names if not keep or keep(name)},
         {i: sample.failure for i, sample in enumerate(samples) if sample.failure},
         min(map(len, fields), default=0) < len(names),
+    )
+
+
+def from_parts(shard: str, parts: list[Sample | Run], keep: Keep) -> Block:
+    """As `from_samples`. If all are as the runs among them are, the values stay in one buffer."""
+    fields = next((part.fields for part in parts if isinstance(part, Run)), None)
+    if not fields or not all(_is_like(part, fields) for part in parts):
+        each = (samples_of(part) if isinstance(part, Run) else [part] for part in parts)
+        return from_samples(shard, list(itertools.chain.from_iterable(each)), keep)
+    runs = [part if isinstance(part, Run) else _as_run(part) for part in parts]
+    sizes = np.concatenate([run.sizes for run in runs])
+    highs = sizes.cumsum().reshape(sizes.shape)
+    lows = highs - sizes
+    data = b"".join(run.data for run in runs)
+    kept = [number for number, field in enumerate(fields) if not keep or keep(field)]
+    columns: dict[str, Any] = {fields[i]: Spans(data, lows[:, i], highs[:, i]) for i in kept}
+    keys = list(itertools.chain.from_iterable(run.keys for run in runs))
+    block = Block(shard, keys, np.concatenate([run.starts for run in runs]), columns, {})
+    for field in columns if len(kept) < len(fields) else ():
+        block.column(field)  # cut out, so that the unwanted bytes can go
+    return block
+
+
+def _is_like(part: Sample | Run, fields: list[str]) -> bool:
+    if isinstance(part, Run):
+        return part.fields == fields
+    return list(part.fields) == fields and not part.failure and part.end - part.start < MiB
+
+
+def _as_run(sample: Sample) -> Run:
+    values = sample.fields.values()
+    sizes = np.array([list(map(len, values))])
+    return Run(
+        [sample.key], list(sample.fields), np.array([sample.start]), np.array([sample.end]), sizes, b"".join(values)
     )
 
 

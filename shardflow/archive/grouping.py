@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Container, Iterable, Iterator
+from typing import cast
 
-from shardflow.archive.tar import ANNOUNCED, Member
+from shardflow.archive.runs import Run
+from shardflow.archive.tar import ANNOUNCED, RUN, Member
 from shardflow.errors import Failure, ShardError
 from shardflow.limits import DEFAULT_LIMITS, Limits, refusal
 
@@ -54,13 +56,18 @@ def refuse_large(shard: str, key: str, size: int, limits: Limits) -> ShardError:
     return ShardError(f"{shard}: " + refusal(limits, "member", f'sample "{key}" has at least {size:,} bytes'))
 
 
-def _runs(members: Iterable[Member], shard: str, limits: Limits) -> Iterator[Sample]:
+def _gather(members: Iterable[Member], shard: str, limits: Limits) -> Iterator[Sample | Run]:
     sample: Sample | None = None
     largest = limits.member + limits.header  # a sample's length counts its headers
     for member in members:
         name, start, offset, data, special = member
         key, dot, field = name.partition(".")
         if not (key and dot) or key[-1] == "/" or "/" in field or "__" in name:  # the first dot may not be the one
+            if special is RUN:
+                yield from [sample] if sample is not None else ()
+                sample = None
+                yield cast(Run, data)
+                continue
             if not (parts := split_name(name)):
                 continue
             key, field = parts
@@ -89,18 +96,40 @@ def _runs(members: Iterable[Member], shard: str, limits: Limits) -> Iterator[Sam
         yield sample
 
 
+def samples_of(run: Run) -> Iterator[Sample]:
+    """Without the members' offsets, which only indexing needs."""
+    at = 0
+    for key, start, end, sizes in zip(run.keys, run.starts.tolist(), run.ends.tolist(), run.sizes.tolist()):
+        sample = Sample(key, start)
+        sample.end = end
+        for field, size in zip(run.fields, sizes):
+            sample.fields[field] = bytes(run.data[at : at + size])
+            at += size
+        yield sample
+
+
 def group(members: Iterable[Member], shard: str, limits: Limits = DEFAULT_LIMITS) -> Iterator[Sample]:
     """A sample is given only once the next member, or the end marker, shows that it is whole."""
+    return cast(Iterator[Sample], group_runs(members, shard, limits))
+
+
+def group_runs(members: Iterable[Member], shard: str, limits: Limits) -> Iterator[Sample | Run]:
+    """The same for members among which there may be runs."""
     seen: dict[str, frozenset[str]] = {}
     layout: frozenset[str] = frozenset()  # shared from sample to sample, so that `seen` stays small
-    for sample in _runs(members, shard, limits):
-        if sample.fields.keys() != layout:
-            layout = frozenset(sample.fields)
-        earlier = seen.setdefault(sample.key, layout)
-        if earlier is not layout and earlier.isdisjoint(layout):
-            raise ShardError(
-                f'{shard}: at byte {sample.start:,}: the members of sample "{sample.key}" are not next to each other '
-                f"({', '.join(sorted(earlier))} came earlier, {', '.join(sample.fields)} here); "
-                "`shardflow write SRC DEST` regroups them"
-            )
-        yield sample
+    for found in _gather(members, shard, limits):
+        if isinstance(found, Run) and seen.keys().isdisjoint(found.keys):
+            seen |= dict.fromkeys(found.keys, frozenset(found.fields))
+            yield found
+            continue
+        for sample in samples_of(found) if isinstance(found, Run) else (found,):
+            if sample.fields.keys() != layout:
+                layout = frozenset(sample.fields)
+            earlier = seen.setdefault(sample.key, layout)
+            if earlier is not layout and earlier.isdisjoint(layout):
+                raise ShardError(
+                    f'{shard}: at byte {sample.start:,}: the members of sample "{sample.key}" are not next to each '
+                    f"other ({', '.join(sorted(earlier))} came earlier, {', '.join(sample.fields)} here); "
+                    "`shardflow write SRC DEST` regroups them"
+                )
+            yield sample

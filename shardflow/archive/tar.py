@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, cast
 from zlib import adler32
 
 from shardflow import native
 from shardflow.archive.impostors import other_content
+from shardflow.archive.runs import Run
 from shardflow.errors import ShardError
 from shardflow.limits import Limits, MiB, refusal
 
@@ -16,6 +17,7 @@ Member = tuple[str, int, int, bytes, str | None]
 
 SPARSE = "a sparse file"
 ANNOUNCED = "still to be read"
+RUN = "many samples"  # in the place of its data, the member has a `Run`
 
 _READ = MiB
 _ZEROS = bytes(512)
@@ -94,11 +96,14 @@ def _name(path: bytes) -> str:
     return path.rstrip(b"/").decode("utf-8", "surrogateescape")
 
 
-def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0, announce: bool = False) -> Iterator[Member]:
+def walk(
+    stream: Readable, shard: str, limits: Limits, offset: int = 0, announce: bool = False, runs: bool = False
+) -> Iterator[Member]:
     """The files of a TAR whose `stream` stands at byte `offset`, the start of a member.
 
     With `announce`, a large file is first given without its data, and with its end in the place of the data's start.
-    Whoever waits for the end of a sample then need not hold the next one's bytes too.
+    Whoever waits for the end of a sample then need not hold the next one's bytes too. With `runs`, small
+    samples may come many at once.
     """
 
     def error(position: int, cause: str) -> ShardError:
@@ -108,6 +113,11 @@ def walk(stream: Readable, shard: str, limits: Limits, offset: int = 0, announce
     overrides: dict[bytes, bytes] = {}
     while True:
         if native.extension and start == base + at and limits.header >= 512:
+            if runs and limits.member >= MiB and (run := Run.find(buffer, at, base)):
+                first = int(run.starts[0])
+                yield from native.extension.members(buffer[at : first - base], 0, base + at, MiB)[0]
+                yield "", first, first, cast(bytes, run), RUN
+                at = (int(run.ends[-1]) + 511 & ~511) - base
             plain, at = native.extension.members(buffer, at, base, min(limits.member, 2**62))
             yield from plain
             start = base + at

@@ -31,6 +31,13 @@ def spread(data: bytes, rows: bytes, table: bytearray, tiers: int, first: int, /
 def members(buffer: bytes, at: int, base: int, largest: int, /) -> tuple[list[tuple[str, int, int, bytes, None]], int]:
     """The plain TAR members from `buffer[at]` on, as `walk` gives them, and where they end."""
 
+def run(buffer: bytes, at: int, base: int, /) -> tuple[list[str], list[str], bytes, bytes] | None:
+    """The keys, fields, table and data of whole small samples with equal fields; None unless there are several.
+
+    They start after the members that have the key of the one at `buffer[at]`. For each sample the table has its start,
+    its end and each field's size, as native int64. The data is all their values, laid end to end.
+    """
+
 def checksums_hold(data: bytes, rows: bytes, /) -> bool:
     """True if each (start, end, XXH3-64) of native uint64 in `rows` is known to hold. False proves nothing."""
 

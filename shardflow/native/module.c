@@ -7,6 +7,7 @@
 #include "checksum.h"
 #include "decode.h"
 #include "resize.h"
+#include "runs.h"
 #include "spans.h"
 #include "tar.h"
 
@@ -140,6 +141,7 @@ static PyMethodDef methods[] = {
     {"condense", py_condense, METH_VARARGS, NULL},
     {"spread", py_spread, METH_VARARGS, NULL},
     {"members", py_members, METH_VARARGS, NULL},
+    {"run", py_run, METH_VARARGS, NULL},
     {"checksums_hold", py_checksums_hold, METH_VARARGS, NULL},
     {"has_long_integer", py_has_long_integer, METH_VARARGS, NULL},
     {"kernel", py_kernel, METH_NOARGS, NULL},

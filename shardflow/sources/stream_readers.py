@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
-from shardflow.archive.block import Block, from_samples
-from shardflow.archive.grouping import Sample, group
+from shardflow.archive.block import Block, from_parts
+from shardflow.archive.grouping import Sample, group_runs
+from shardflow.archive.runs import Run
 from shardflow.archive.tar import ANNOUNCED, Member, Readable, walk
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.reader import Reader
@@ -50,7 +51,7 @@ class _PacedStream:
 
 
 def _paced_members(stream: Readable, name: str, limits: Limits, offset: int, pacing: _Pacing) -> Iterator[Member]:
-    members = walk(_PacedStream(stream, pacing), name, limits, offset, announce=True)
+    members = walk(_PacedStream(stream, pacing), name, limits, offset, announce=True, runs=True)
     for member in members:
         yield member
         if member[4] is ANNOUNCED:
@@ -62,26 +63,37 @@ def read_blocks(
 ) -> Generator[StreamBlock, None, None]:
     """Blocks end at places that follow from the data alone, so a resumed read cuts the same ones."""
     name = urls.redact(shards.table.shards[shard].url)
-    samples: list[Sample] = []
+    parts: list[Sample | Run] = []
 
     def cut() -> StreamBlock:
         nonlocal offset
-        found = StreamBlock(from_samples(name, samples, shards.keep), shard, offset, samples[-1].end + 511 & ~511)
+        last = parts[-1]
+        end = int(last.ends[-1]) if isinstance(last, Run) else last.end
+        found = StreamBlock(from_parts(name, parts, shards.keep), shard, offset, end + 511 & ~511)
         offset = found.stop
-        samples[-1].fields.clear()  # the generators that made it still refer to it
-        samples.clear()
+        if isinstance(last, Sample):
+            last.fields.clear()  # the generators that made it still refer to it
+        parts.clear()
         return found
 
     with reader.open(shard, offset) as stream:
         if pacing:
             members = _paced_members(stream, name, shards.limits, offset, pacing)
         else:
-            members = walk(stream, name, shards.limits, offset, announce=True)
-        for sample in group(members, name, shards.limits):
-            samples.append(sample)
-            if sample.end - offset >= block_bytes:
+            members = walk(stream, name, shards.limits, offset, announce=True, runs=True)
+        for part in group_runs(members, name, shards.limits):
+            if isinstance(part, Sample):
+                parts.append(part)
+                if part.end - offset >= block_bytes:
+                    yield cut()
+                continue
+            while (count := int(part.ends.searchsorted(offset + block_bytes)) + 1) <= len(part.keys):
+                first, part = part.split(count)
+                parts.append(first)
                 yield cut()
-    if samples:
+            if part.keys:
+                parts.append(part)
+    if parts:
         yield cut()
 
 

@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from shardflow.archive.block import Block
+from shardflow.archive.block import Block, Spans
 from shardflow.batches.chunk import Chunk
 from shardflow.execute.resources import Resources
 from shardflow.graph.addresses import EPOCH_SHIFT
@@ -34,14 +34,10 @@ def locate(address: int) -> tuple[int, int, int]:
     return shard, offset << 9, number
 
 
-def _block_size(block: Block) -> int:
-    return _SAMPLE_BYTES * len(block) + sum(sum(map(len, filter(None, block.column(name)))) for name in block.columns)
-
-
 def _sample_sizes(block: Block) -> np.ndarray:
     sizes = np.full(len(block), _SAMPLE_BYTES)
-    for name in block.columns:
-        sizes += lengths(block.column(name), block.gaps)
+    for name, column in block.columns.items():
+        sizes += column.highs - column.lows if isinstance(column, Spans) else lengths(block.column(name), block.gaps)
     return sizes
 
 
@@ -65,7 +61,7 @@ class StreamWindow:
 
     def add(self, found: StreamBlock, picks: np.ndarray) -> None:
         """`picks` are the samples of it that are wanted."""
-        size = _block_size(found.block)
+        size = int(_sample_sizes(found.block).sum())
         base = ((found.shard << OFFSET_BITS) + (found.start >> 9)) << SAMPLE_BITS
         self._blocks.append(found.block)
         self._picks.append(picks)
@@ -129,6 +125,8 @@ class StreamWindow:
             picks = self._picks[number][chosen]
             buffer.put(place, block, None if len(picks) == len(block) else picks, their_slots[chosen])
             del block  # before the next is read from the file
+            if not self._file:
+                self._blocks[number] = 0  # the buffer may have copied its values
         if not self._file:
             self._blocks = []
         return buffer, places

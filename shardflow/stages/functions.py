@@ -9,8 +9,10 @@ import numpy as np
 from shardflow.archive.grouping import find_field
 from shardflow.batches import columns
 from shardflow.batches.columns import Column
+from shardflow.deferred import cached
 from shardflow.graph.segment import Context, Removed, Stage, all_bad, by_layout, missing_field, name_of
 from shardflow.plan import hashing
+from shardflow.stages.purity import cannot_draw
 
 
 def _generator(seed: int) -> np.random.Generator:
@@ -18,12 +20,14 @@ def _generator(seed: int) -> np.random.Generator:
 
 
 @dataclass(repr=False, eq=False)
-class _Function(Stage):
+class Function(Stage):
     """Calls one function with each item, and with `rng` also with that item's generator."""
 
     function: Callable[..., Any]
     errors: str | None = None
     rng: bool = False
+    # The user's functions that its items have been through. None if they may hold anything, as a dataset's do.
+    earlier: tuple[Callable[..., Any], ...] | None = None
     user = True
     heavy = True
     label = ""
@@ -31,12 +35,19 @@ class _Function(Stage):
     def __repr__(self) -> str:
         return f"{self.label}({name_of(self.function)})"
 
+    @cached
+    def _may_draw(self) -> bool:
+        """Asked in the worker, where the values that the function refers to no longer change."""
+        return self.rng or self.earlier is None or not all(map(cannot_draw, (*self.earlier, self.function)))
+
     def _call(self, function: Callable[..., Any], items: Column, context: Context) -> tuple[list[Any], Removed]:
+        if context.seed_globals and not self._may_draw:
+            context = replace(context, seed_globals=False)
         generators = [map(_generator, context.seeds.tolist())] if self.rng else []
         return self.call_each(function, context, columns.rows(items), *generators)
 
 
-class Map(_Function):
+class Map(Function):
     """Replaces each item by the result."""
 
     label = "map"
@@ -49,7 +60,7 @@ class Map(_Function):
         return results, removed
 
 
-class Filter(_Function):
+class Filter(Function):
     """Keeps the items whose result is true."""
 
     label = "filter"
@@ -67,7 +78,7 @@ class Children:
         self.values = values
 
 
-class Expand(_Function):
+class Expand(Function):
     """The first half of `flat_map`: makes each item's children."""
 
     label = "flat_map"
@@ -83,7 +94,7 @@ class Expand(_Function):
 
 
 @dataclass(repr=False, eq=False)
-class Fetch(_Function):
+class Fetch(Function):
     """A source's first stage, whose function gives the sample of a number. Errors and statistics call it `name`."""
 
     name: str = "fetch"
