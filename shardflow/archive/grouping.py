@@ -115,21 +115,52 @@ def group(members: Iterable[Member], shard: str, limits: Limits = DEFAULT_LIMITS
 
 def group_runs(members: Iterable[Member], shard: str, limits: Limits) -> Iterator[Sample | Run]:
     """The same for members among which there may be runs."""
-    seen: dict[str, frozenset[str]] = {}
-    layout: frozenset[str] = frozenset()  # shared from sample to sample, so that `seen` stays small
+    keys = _Keys(shard)
     for found in _gather(members, shard, limits):
-        if isinstance(found, Run) and seen.keys().isdisjoint(found.keys):
-            seen |= dict.fromkeys(found.keys, frozenset(found.fields))
+        if isinstance(found, Run) and keys.add_run(found):
             yield found
             continue
         for sample in samples_of(found) if isinstance(found, Run) else (found,):
-            if sample.fields.keys() != layout:
-                layout = frozenset(sample.fields)
-            earlier = seen.setdefault(sample.key, layout)
-            if earlier is not layout and earlier.isdisjoint(layout):
-                raise ShardError(
-                    f'{shard}: at byte {sample.start:,}: the members of sample "{sample.key}" are not next to each '
-                    f"other ({', '.join(sorted(earlier))} came earlier, {', '.join(sample.fields)} here); "
-                    "`shardflow write SRC DEST` regroups them"
-                )
+            keys.add(sample)
             yield sample
+
+
+class _Keys:
+    """Those of one shard so far. One that comes again with none of its earlier fields is a sample torn apart."""
+
+    def __init__(self, shard: str) -> None:
+        self._shard = shard
+        self._seen: dict[str, frozenset[str]] = {}
+        self._layout: frozenset[str] = frozenset()  # shared from sample to sample, so that `_seen` stays small
+        self._all_alike = True  # then nothing can be wrong yet, and the keys of runs need not be looked at
+        self._put_off: list[list[str]] = []
+
+    def _change_layout(self, fields: Iterable[str]) -> None:
+        for keys in self._put_off:
+            self._seen |= dict.fromkeys(keys, self._layout)
+        self._put_off = []
+        self._all_alike = self._all_alike and not self._layout and not self._seen
+        self._layout = frozenset(fields)
+
+    def add_run(self, run: Run) -> bool:
+        """False if its samples must be added one by one."""
+        if self._layout != set(run.fields):
+            self._change_layout(run.fields)
+        if self._all_alike:
+            self._put_off.append(run.keys)
+        elif self._seen.keys().isdisjoint(run.keys):
+            self._seen |= dict.fromkeys(run.keys, self._layout)
+        else:
+            return False
+        return True
+
+    def add(self, sample: Sample) -> None:
+        if sample.fields.keys() != self._layout:
+            self._change_layout(sample.fields)
+        earlier = self._seen.setdefault(sample.key, self._layout)
+        if earlier is not self._layout and earlier.isdisjoint(self._layout):
+            raise ShardError(
+                f'{self._shard}: at byte {sample.start:,}: the members of sample "{sample.key}" are not next to each '
+                f"other ({', '.join(sorted(earlier))} came earlier, {', '.join(sample.fields)} here); "
+                "`shardflow write SRC DEST` regroups them"
+            )

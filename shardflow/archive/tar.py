@@ -20,6 +20,7 @@ ANNOUNCED = "still to be read"
 RUN = "many samples"  # in the place of its data, the member has a `Run`
 
 _READ = MiB
+_BRIDGE = 32 << 10
 _ZEROS = bytes(512)
 _MOST_PADDING = MiB + 1024  # tar pads to a whole record, and records are at most 1 MiB in practice
 _ONLY_MTIME = re.compile(rb"\d\d mtime=[\d.]+\n").fullmatch  # what webdataset writes before every member
@@ -69,20 +70,35 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
     return records
 
 
-def _fill(stream: Readable, held: bytes, count: int, padding: int = 0) -> bytes:
-    """At least `count` bytes that start with `held`, unless the stream ends.
+class _Input:
+    """Fills the walk's buffer. For a small member that lies across two reads, only the start of the second is copied.
 
-    Damage in the last `padding` of them is left for the next read to raise.
+    The buffer then ends with the first `_BRIDGE` bytes of `bridged`, to which the walk can change over.
     """
-    parts, missing = [held], count - len(held)
-    try:
-        while missing > 0 and (part := stream.read(max(min(missing, 64 * MiB), _READ))):
-            parts.append(part)
-            missing -= len(part)
-    except ShardError:
-        if missing > padding:
-            raise
-    return b"".join(parts)
+
+    def __init__(self, stream: Readable) -> None:
+        self._stream = stream
+        self.bridged = b""
+
+    def fill(self, held: bytes, count: int, padding: int = 0) -> bytes:
+        """At least `count` bytes that start with `held`, which is the buffer's end, unless the stream ends.
+
+        Damage in the last `padding` of them is left for the next read to raise.
+        """
+        parts = [part for part in (held, self.bridged[_BRIDGE:]) if part]
+        self.bridged = b""
+        missing = count - sum(map(len, parts))
+        try:
+            while missing > 0 and (part := self._stream.read(max(min(missing, 64 * MiB), _READ))):
+                if parts and count <= _BRIDGE < len(part):
+                    self.bridged = part
+                    part = part[:_BRIDGE]
+                parts.append(part)
+                missing -= len(part)
+        except ShardError:
+            if missing > padding:
+                raise
+        return b"".join(parts)
 
 
 def _path(header: bytes, overrides: dict[bytes, bytes]) -> bytes:
@@ -111,7 +127,13 @@ def walk(
 
     buffer, base, at, start = b"", offset, 0, offset  # `base` is the offset of buffer[0]
     overrides: dict[bytes, bytes] = {}
+    source = _Input(stream)
     while True:
+        if source.bridged and (left := len(buffer) - at) <= _BRIDGE:
+            base += len(buffer) - _BRIDGE
+            at = _BRIDGE - left
+            buffer = source.bridged
+            source.bridged = b""
         if native.extension and start == base + at and limits.header >= 512:
             if runs and limits.member >= MiB and (run := Run.find(buffer, at, base)):
                 first = int(run.starts[0])
@@ -122,7 +144,7 @@ def walk(
             yield from plain
             start = base + at
         if len(buffer) - at < 512:
-            buffer, base, at = _fill(stream, buffer[at:], 512), base + at, 0
+            buffer, base, at = source.fill(buffer[at:], 512), base + at, 0
         header = buffer[at : at + 512]
         try:
             # Adler-32's low half is one plus the byte sum, modulo 65521, and ten times as fast as sum().
@@ -133,7 +155,7 @@ def walk(
         if not sound and not is_header(header):
             if header != _ZEROS or start != base + at:
                 raise error(base + at, _diagnose(header, base + at))
-            tail = _fill(stream, buffer[at:], _MOST_PADDING + 1)
+            tail = source.fill(buffer[at:], _MOST_PADDING + 1)
             if tail.count(0) != len(tail):
                 raise error(start, "data follows the end marker: a header was wiped, or two TARs were concatenated")
             if len(tail) > _MOST_PADDING:
@@ -161,7 +183,7 @@ def walk(
             data = b""
             if announce and size >= _READ and kind in _REGULAR:
                 yield _name(_path(header, overrides)), start, base + at + 512 + size, data, ANNOUNCED
-            buffer, base, at = _fill(stream, buffer[at:], length, -size % 512), base + at, 0
+            buffer, base, at = source.fill(buffer[at:], length, -size % 512), base + at, 0
             if len(buffer) < 512 + size:
                 name = header[:100].partition(b"\0")[0].decode(errors="replace")
                 raise error(base + len(buffer), f'the shard is cut short, inside "{name}"')

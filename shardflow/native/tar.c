@@ -15,8 +15,11 @@ static int64_t octal(const uint8_t *field, int count) {
 /* The size that a sound header of this kind states, or -1. */
 static int64_t stated_size(const uint8_t *header, size_t length, uint8_t kind) {
     if (length < 512 || header[156] != kind || header[155] != ' ') return -1;
+    uint16_t columns[32] = {0}; /* narrow sums, of which the compiler does many at once */
+    for (int row = 0; row < 512; row += 32)
+        for (int i = 0; i < 32; i++) columns[i] += header[row + i];
     uint32_t sum = 8 * ' ';
-    for (int i = 0; i < 512; i++) sum += header[i];
+    for (int i = 0; i < 32; i++) sum += columns[i];
     for (int i = 148; i < 156; i++) sum -= header[i];
     return sum == octal(header + 148, 6) ? octal(header + 124, 11) : -1;
 }
