@@ -178,7 +178,7 @@ PyObject *py_spread(PyObject *self, PyObject *args) {
     PyObject *table, *result;
     const char *data, *rows;
     char *starts[MOST_TIERS];
-    Py_ssize_t length, size, tiers, first, sizes[MOST_TIERS] = {0};
+    Py_ssize_t length, size, tiers, first, total = 0, sizes[MOST_TIERS] = {0};
     Placing row;
     int64_t previous = -1; /* a row with the slot of the one before it goes on with that value */
     if (!PyArg_ParseTuple(args, "y#y#Ynn", &data, &length, &rows, &size, &table, &tiers, &first)) return NULL;
@@ -197,13 +197,14 @@ PyObject *py_spread(PyObject *self, PyObject *args) {
         PyObject *buffer = PyBytes_FromStringAndSize(NULL, sizes[tier]);
         if (!buffer) Py_CLEAR(result);
         else starts[tier] = PyBytes_AsString(buffer), PyList_SetItem(result, tier, buffer);
+        total += sizes[tier];
         sizes[tier] = 0;
     }
     if (!result) return NULL;
     char *spans = PyByteArray_AsString(table);
     Py_ssize_t start = 0;
     previous = -1;
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *thread = total >= LONG_COPY ? PyEval_SaveThread() : NULL;
     for (Py_ssize_t i = 0; i < count; i++) {
         memcpy(&row, rows + i * sizeof row, sizeof row);
         Py_ssize_t tier = row.slot * tiers / slots, bytes = row.high - row.low;
@@ -213,6 +214,6 @@ PyObject *py_spread(PyObject *self, PyObject *args) {
         memcpy(spans + row.slot * sizeof(Span), &(Span){first + tier, start, sizes[tier]}, sizeof(Span));
         previous = row.slot;
     }
-    Py_END_ALLOW_THREADS
+    if (thread) PyEval_RestoreThread(thread);
     return result;
 }
