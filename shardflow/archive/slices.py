@@ -33,6 +33,10 @@ class Slices(Deferred):
         """All values joined without their `header`, if all start with it and have `length` bytes."""
         return native.extension.bodies(self._buffers, self._spans, header, length)
 
+    def json_array(self, most: int) -> bytes | None:
+        """All values as one JSON array, if each is one object and they fit `most` bytes."""
+        return native.extension.json_array(self._buffers, self._spans, most)
+
     def widened(self, width: int, length: int, pad: int) -> np.ndarray:
         """Each value is unsigned integers of `width` bytes, and becomes a padded row of int64."""
         rows = np.empty((len(self), length), np.int64)

@@ -31,6 +31,7 @@ from shardflow.limits import Limits, check_unpacked
 _DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
 _BOM = "\ufeff"
 _SHORT_TEXT = 500  # characters
+_SHORT_JSON = 256 << 10  # bytes of a column that is parsed in one call, which takes twelve times as many
 _OPT_IN = "pass decode(allow_pickle=True) if you trust the data, or leave the field out with decode(only=...)"
 
 
@@ -78,6 +79,10 @@ class _Json(Decoder):
         return load_json(data)
 
     def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
+        array = datas.json_array(_SHORT_JSON) if isinstance(datas, Slices) else None
+        if array and not _may_overflow(array):
+            with contextlib.suppress(orjson.JSONDecodeError):
+                return orjson.loads(array), {}
         if not _may_overflow(b" ".join(datas)):
             with contextlib.suppress(orjson.JSONDecodeError):
                 return list(map(orjson.loads, datas)), {}

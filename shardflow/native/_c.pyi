@@ -15,6 +15,9 @@ def cut(buffers: list[bytes], spans: bytes, text: bool = False, /) -> list[bytes
 def bodies(buffers: list[bytes], spans: bytes, header: bytes, length: int, /) -> bytearray | None:
     """What `cut` gives, joined without the `header` of each. None unless all have it, and are `length` long."""
 
+def json_array(buffers: list[bytes], spans: bytes, most: int, /) -> bytes | None:
+    """What `cut` gives, as one JSON array. None unless each is one pair of braces, and they fit `most` bytes."""
+
 def widen(buffers: list[bytes], spans: bytes, width: int, length: int, pad: int, address: int, /) -> None:
     """Write each span's unsigned values of `width` bytes as a padded row of `length` int64, from `address` on."""
 

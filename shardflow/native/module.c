@@ -137,6 +137,7 @@ static PyMethodDef methods[] = {
     {"decode", py_decode, METH_VARARGS, NULL},
     {"cut", py_cut, METH_VARARGS, NULL},
     {"bodies", py_bodies, METH_VARARGS, NULL},
+    {"json_array", py_json_array, METH_VARARGS, NULL},
     {"widen", py_widen, METH_VARARGS, NULL},
     {"condense", py_condense, METH_VARARGS, NULL},
     {"spread", py_spread, METH_VARARGS, NULL},

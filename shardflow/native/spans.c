@@ -106,6 +106,48 @@ PyObject *py_bodies(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* Whether the text opens a brace with its first byte, and closes that one with its last. */
+static int is_one_object(const char *text, Py_ssize_t length) {
+    if (length < 2 || text[0] != '{') return 0;
+    Py_ssize_t depth = 0;
+    for (Py_ssize_t at = 0; at < length; at++) {
+        char c = text[at];
+        if (c == '"') {
+            while (++at < length && text[at] != '"') at += text[at] == '\\';
+        } else if (c == '{') {
+            depth++;
+        } else if (c == '}' && !--depth) {
+            return at == length - 1;
+        }
+    }
+    return 0;
+}
+
+PyObject *py_json_array(PyObject *self, PyObject *args) {
+    PyObject *buffers;
+    const char *spans;
+    Py_ssize_t size, most, total, i = 0;
+    if (!PyArg_ParseTuple(args, "O!y#n", &PyList_Type, &buffers, &spans, &size, &most)) return NULL;
+    Py_ssize_t count = size / sizeof(Span);
+    Move *moves = locate(buffers, spans, count, &total);
+    if (!moves) return NULL;
+    PyObject *result = count && total <= most ? PyBytes_FromStringAndSize(NULL, total + count + 1) : NULL;
+    if (result) {
+        char *out = PyBytes_AsString(result);
+        for (; i < count && is_one_object(moves[i].from, moves[i].length); i++) {
+            look_ahead(moves, i, count);
+            *out++ = i ? ',' : '[';
+            memcpy(out, moves[i].from, moves[i].length);
+            out += moves[i].length;
+        }
+        *out = ']';
+        if (i < count) Py_CLEAR(result);
+    }
+    free(moves);
+    if (result || PyErr_Occurred()) return result;
+    Py_RETURN_NONE;
+}
+
 #define WIDEN(type)                                                \
     for (Py_ssize_t at = 0; at < values; at++) {                   \
         type value;                                                \

@@ -4,6 +4,7 @@
 
 PyObject *py_cut(PyObject *self, PyObject *args);
 PyObject *py_bodies(PyObject *self, PyObject *args);
+PyObject *py_json_array(PyObject *self, PyObject *args);
 PyObject *py_widen(PyObject *self, PyObject *args);
 PyObject *py_condense(PyObject *self, PyObject *args);
 PyObject *py_spread(PyObject *self, PyObject *args);
