@@ -2,17 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 SOURCES := pyproject.toml setup.py $(wildcard shardflow/native/*.[ch])
+ifeq ($(origin PYTHON),command line)
+GPU_PYTHON := $(PYTHON)
+GPU_NEEDS := extension
+else
+GPU_PYTHON := $(BIN)/python
+GPU_NEEDS := .venv/.dev
+endif
 
-.PHONY: demo test test-gpu lint bench bench-gpu dist minio azurite
+.PHONY: extension demo test test-gpu lint bench bench-gpu dist minio azurite
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
-test: lint minio azurite .cache/webdataset-0.2.86 .cache/tokenizers-1.0.1
+test: lint minio azurite .cache/webdataset-0.2.86 .cache/tokenizers-1.0.1 .cache/ray
 	$(BIN)/pytest -n 2 --dist worksteal
 
-test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu tests/execute/test_device.py
+# With PYTHON=, they run on an environment that is there already, and install nothing.
+test-gpu: $(GPU_NEEDS)
+	$(GPU_PYTHON) -m pytest -m gpu tests/execute/test_device.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,11 +31,14 @@ lint: .venv/.dev
 bench: .venv/.dev minio
 	$(BIN)/python -m tools.bench $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
 
-bench-gpu: .venv/.core
-	$(BIN)/python -m tools.bench.gpu $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
+bench-gpu: $(GPU_NEEDS)
+	$(GPU_PYTHON) -m tools.bench.gpu $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
 
 dist: .venv/.dev
 	$(BIN)/python -m tools.dist
+
+extension:
+	$(PYTHON) setup.py -q build_ext --inplace
 
 .venv/.core: $(SOURCES)
 	test -d .venv || $(PYTHON) -m venv .venv
@@ -45,6 +56,11 @@ dist: .venv/.dev
 # The newest version, beside the one that transformers pins.
 .cache/tokenizers-1.0.1: | .venv/.dev
 	$(BIN)/pip install -q --no-deps --target $@ tokenizers==1.0.1
+
+# Apart, since it needs pandas, whose presence would change what pyarrow does in the other tests.
+.cache/ray: | .venv/.dev
+	$(BIN)/pip install -q --no-deps --target $@ ray==2.61.0 pandas tensorboardX jsonschema jsonschema-specifications \
+		referencing rpds-py
 
 # A real S3 server and docker-compose, for the tests. Without a conda client, those tests skip.
 minio:

@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     import shardflow.audio as audio
     import shardflow.compat as compat
+    import shardflow.hf as hf  # noqa: F401
     import shardflow.image as image
     import shardflow.video as video
     from shardflow.annotating.annotate import annotate
@@ -74,7 +75,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"shardflow.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in __all__ or name == "hf":  # it needs an extra, and so is not part of `import *`
         return importlib.import_module(f"shardflow.{name}")
     raise AttributeError(f"module 'shardflow' has no attribute {name!r}")
 

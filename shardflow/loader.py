@@ -34,6 +34,7 @@ from shardflow.passes.position import Position
 from shardflow.passes.restoring import in_step, restore
 from shardflow.passes.running import run_pass
 from shardflow.passes.stateful import Stateful
+from shardflow.passes.trainers import refuse_loader_as_dataset
 from shardflow.pipeline import Pipeline, known_length
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
@@ -151,11 +152,20 @@ class Loader:
         self._program = growth.with_eras(self._compile(), self.__dict__.pop("eras"))
         self._open_cursor(attributes["_cursor"])
 
+    def _with_pipeline(self, pipe: Pipeline) -> "Loader":
+        """A fresh loader with the same options."""
+        fresh: dict[str, Any] = {"_saved": [], "_epochs_set": [], "_starts": Starts(), "_layout": None, "eras": {}}
+        start = Position(self._program.endless[-1])
+        other = Loader.__new__(Loader)
+        other.__setstate__(self.__getstate__() | fresh | {"_pipe": pipe, "_cursor": start})
+        return other
+
     def __repr__(self) -> str:
         return f"Loader({self._pipe!r}, workers={self._settings.workers}, device={self._settings.device})"
 
     def __len__(self) -> int:
         """Batches in a whole epoch, also after a resume. TypeError where that depends on the data."""
+        refuse_loader_as_dataset(self)
         return self._steps or known_length(self._program, self._program.options.layout(), self.epoch)
 
     def __bool__(self) -> bool:
@@ -325,13 +335,18 @@ class Loader:
 
     def state_dict(self) -> dict[str, str]:
         """The position after the batches handed out so far. Small, plain strings, and made without communication."""
-        started = self._cursor.position.settled().started
+        return self._state_at(self._cursor.position)
+
+    def _state_at(self, position: Position) -> dict[str, str]:
+        started = position.settled().started
         layout = self._layout if started and self._layout else self._look_up_layout()
-        return saving.dump(self._cursor.position, self._program, layout, bool(self._steps))
+        return saving.dump(position, self._program, layout, bool(self._steps))
 
     def gather_states(self) -> list[dict[str, str]]:
         """Every rank's state, for `load_state_dict` on any rank at any world size. Call it on all ranks."""
-        own = self.state_dict()
+        return self._gather(self.state_dict())
+
+    def _gather(self, own: dict[str, str]) -> list[dict[str, str]]:
         assert self._layout
         if self._layout.world_size == 1:
             return [own]
@@ -345,10 +360,11 @@ class Loader:
         """For `torch.distributed.checkpoint`, which can then load it at any world size. All ranks save and load it."""
         return Stateful(self._states_for_all, self.load_state_dict)
 
-    def _states_for_all(self) -> list[dict[str, str]]:
+    def _states_for_all(self, position: Position | None = None) -> list[dict[str, str]]:
+        own = self._state_at(position or self._cursor.position)
         if self._program.shared and not (self._program.options.uneven == "keep" and group_layout()):
-            return [self.state_dict()]
-        return self.gather_states()
+            return [own]
+        return self._gather(own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on at the next batch. Takes one rank's state or a list of all, and refuses what does not fit."""

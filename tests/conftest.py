@@ -27,6 +27,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
+def pytest_configure(config):
+    """Only `-m gpu` sees the GPUs. Other tests start more ranks than there may be GPUs."""
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def require(present, reason):
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

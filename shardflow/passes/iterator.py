@@ -2,8 +2,6 @@
 
 import json
 import logging
-import sys
-import traceback
 import weakref
 from typing import Any
 
@@ -16,13 +14,14 @@ from shardflow.execute.settings import MEMORY, Settings
 from shardflow.graph.program import Program
 from shardflow.graph.snapshots import Snapshot
 from shardflow.graph.states import decode, encode, read_count, reading
-from shardflow.graph.step import Step
+from shardflow.graph.step import Form, Step
 from shardflow.passes import growth, saving
 from shardflow.passes.caller import Asked
 from shardflow.passes.cursor import Cursor
 from shardflow.passes.end_policy import WAYS_OUT, empty_pass, needs_agreement
 from shardflow.passes.position import Position
 from shardflow.passes.shared_epoch import SharedEpoch
+from shardflow.passes.trainers import callers, check_dataloaders_trainer
 from shardflow.plan.split import Layout
 
 log = logging.getLogger("shardflow")
@@ -32,32 +31,16 @@ _LARGEST_PREFETCH = 64  # a worker that is asked for more batches than this has 
 _KEY = "shardflow/iterator"
 
 
-def _callers(package: str) -> list[Any]:
-    """The objects of a package whose methods are on the stack."""
-    frames = [frame for frame, _ in traceback.walk_stack(None) if package in frame.f_code.co_filename]
-    return [frame.f_locals.get("self") for frame in frames]
-
-
-def _refuse_second_split(layout: Layout) -> None:
-    if layout.world_size > 1 and "accelerate" in sys.modules:
-        callers = {type(caller).__name__ for caller in _callers("accelerate")}
-        if callers & {"DataLoaderDispatcher", "IterableDatasetShard"}:
-            raise ShardflowError(
-                "Accelerate would split this pipeline over the ranks a second time, and lose data. "
-                "Use sf.Loader and do not prepare it, or pass rank=0, world_size=1"
-            )
-
-
 def _batched_by_dataloader() -> bool:
     """Whether torch's DataLoader has a `batch_size`, and so asks for many items for one batch."""
-    return any(getattr(caller, "auto_collation", False) for caller in _callers("fetch.py"))
+    return any(getattr(caller, "auto_collation", False) for caller in callers("fetch.py"))
 
 
 class PipelineIterator:
     """One pass. It does no work until it is asked for an item, so that StatefulDataLoader can load a state first."""
 
     def __init__(self, program: Program, layout: Layout, epochs: SharedEpoch) -> None:
-        _refuse_second_split(layout)
+        check_dataloaders_trainer(layout, program.form is Form.BATCHES)
         if needs_agreement(program, layout):
             raise ShardflowError(
                 "this pipeline's length depends on the data, and without sf.Loader the ranks cannot agree on where it "

@@ -43,4 +43,5 @@ class DatasetSource(SizedSource):
             return str(number)
 
     def first_stages(self, options: Options) -> Sequence[Stage]:
-        return [Fetch(self._dataset.__getitem__, options.errors, name="the dataset's __getitem__")]
+        many = getattr(self._dataset, "__getitems__", None)
+        return [Fetch(self._dataset.__getitem__, options.errors, name="the dataset's __getitem__", many=many)]

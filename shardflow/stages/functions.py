@@ -1,10 +1,12 @@
 """Stages that call the user's functions."""
 
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from shardflow.archive.grouping import find_field
 from shardflow.batches import columns
@@ -17,6 +19,11 @@ from shardflow.stages.purity import cannot_draw
 
 def _generator(seed: int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(seed))
+
+
+def _generator_states() -> tuple[Any, ...]:
+    _, words, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), rest, torch.get_rng_state().numpy().tobytes()
 
 
 @dataclass(repr=False, eq=False)
@@ -98,13 +105,38 @@ class Fetch(Function):
     """A source's first stage, whose function gives the sample of a number. Errors and statistics call it `name`."""
 
     name: str = "fetch"
+    many: Callable[[list[Any]], Any] | None = None  # gives a list of samples, as torch's `__getitems__` does
     fetches = True
 
     def __repr__(self) -> str:
         return self.name
 
+    _many_fits = False  # it has given a list of one sample, and so does not collate
+
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
+        if (samples := self._all_at_once(columns.rows(items), context)) is not None:
+            return samples, {}
         return self._call(self.function, items, context)
+
+    def _all_at_once(self, numbers: list[Any], context: Context) -> list[Any] | None:
+        """None where they must be fetched one by one: to name the one that fails, or to seed each one's draws."""
+        if not (many := self.many):
+            return None
+        before = _generator_states() if context.seed_globals else None
+        parts = [numbers] if self._many_fits else [numbers[:1], numbers[1:]]
+        samples = []
+        for part in filter(None, parts):
+            try:
+                found = many(part)
+            except Exception:
+                return None
+            has_drawn = context.seed_globals and _generator_states() != before
+            if has_drawn or type(found) is not list or len(found) != len(part):
+                self.many = None
+                return None
+            self._many_fits = True
+            samples += found
+        return samples
 
 
 @dataclass(repr=False, eq=False)

@@ -17,7 +17,6 @@ import pytest
 import torch
 
 import shardflow as sf
-from shardflow.pools.cores import cores_per_rank
 from tests.support.data import flat, ids, numbered, plain
 from tests.support.ranks import python
 from tests.support.resuming import advance
@@ -308,15 +307,6 @@ def test_stats_are_flat_and_print_as_a_table(folder):
     assert stats["bytes_read"] > 40 * 512 and 0 < stats["wait_share"] <= 1
     assert all(type(value) in (int, float) for value in stats.values())
     assert "decode()" in str(loader.stats()).splitlines()[1]
-
-
-def test_cores_are_divided_among_a_nodes_ranks(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert cores_per_rank(tmp_path) == 16
-    (tmp_path / "cpu.max").write_text("1250000 100000\n")
-    assert cores_per_rank(tmp_path) == 3
 
 
 def test_the_cli_and_the_writer_do_not_import_torch():

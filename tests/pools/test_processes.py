@@ -1,14 +1,23 @@
 """Worker processes give what threads give, and leave the trainer as it was."""
 
+import contextlib
 import enum
 import io
 import multiprocessing
+import os
+import random
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
+import psutil
+import pytest
+import torch
 from PIL import Image, ImageFile
 
 import shardflow as sf
+from shardflow.pools.processes import Processes
 from tests.support.data import numbered, picture, saved
 
 
@@ -82,3 +91,51 @@ def test_a_plugin_that_cannot_be_pickled_is_left_behind(monkeypatch, caplog):
     monkeypatch.setitem(Image.OPEN, "DOT", (lambda file, name: lock, lambda head: False))
     assert list(in_process(sf.from_dataset([1]).map(lambda number: number + 1))) == [2]
     assert "plugin for DOT" in caplog.text
+
+
+def pids(batches):
+    return {pid for batch in batches for pid in batch.tolist()}
+
+
+def test_the_workers_are_forked_from_one_process_and_outlast_a_break():
+    with sf.Loader(sf.from_dataset(range(400)).map(lambda _: os.getpid()).batch(4), workers=3) as loader:
+        first = pids(loader)
+        (template,) = {psutil.Process(pid).parent() for pid in first}
+        workers = template.children()
+        assert len(workers) == 3 and template.ppid() == os.getpid()
+        next(iter(loader))
+        for step, _ in enumerate(loader):
+            if step == 2:
+                break
+        assert pids(loader) <= {worker.pid for worker in workers} and template.children() == workers
+    assert not template.is_running() and not psutil.wait_procs(workers, 10)[1]
+
+
+@pytest.mark.parametrize("fate", ["hangs", "dies"])
+def test_a_worker_that_a_break_has_left_in_trouble_is_replaced(tmp_path, monkeypatch, fate):
+    def work(number):
+        if number == 3 and not (tmp_path / "met").exists():
+            (tmp_path / "met").touch()
+            if fate == "dies":
+                os._exit(3)
+            time.sleep(1000)
+        return number
+
+    monkeypatch.setattr("shardflow.execute.workers._PATIENCE", 0.2)
+    with sf.Loader(sf.from_dataset(range(9)).map(work), workers=1) as loader:
+        for number in loader:
+            if number == 1:
+                while not (tmp_path / "met").exists():
+                    time.sleep(0.01)
+                break
+        assert list(loader) == list(range(9))
+
+
+def test_forked_workers_draw_numbers_of_their_own():
+    def draw(message, report):
+        time.sleep(0.3)
+        return os.getpid(), random.random(), np.random.rand(), torch.rand(1, dtype=torch.float64).item()
+
+    with contextlib.closing(Processes(2, draw, ["numpy.random", "torch"])) as pool:
+        draws = [task.result() for task in [pool.submit(None) for _ in range(4)]]
+    assert [len(set(column)) for column in zip(*draws)] == [2, 4, 4, 4]

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import torch
 
@@ -34,10 +35,22 @@ def make_model():
     return torch.nn.Linear(1, 1)
 
 
+def make_language_model():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 128, "n_positions": 32, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    model.loss_type = "ForCausalLM"  # as newer models say, so that the Trainer counts their labels rightly
+    return model
+
+
 def compute_loss(model, batch):
     global steps
     steps += 1
-    if os.environ["RANK"] == "1" and str(steps) == os.environ.get("KILL_AT"):
+    killed = Path(f"{os.environ['LOG']}-killed")  # Ray starts the ranks again by itself
+    if os.environ["RANK"] == "1" and str(steps) == os.environ.get("KILL_AT") and not killed.exists():
+        killed.touch()
         os.kill(os.getpid(), signal.SIGKILL)
     inputs = batch[0][:, None].float() / 50
     loss = ((model(inputs) - inputs.sin()) ** 2).mean()

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import statistics
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -12,13 +13,22 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardflow as sf
+from tests.conftest import require
 from tests.recipes import task
 from tests.support.data import flat, numbered
 from tests.support.docs import titled
 from tests.support.lanes import global_batches
-from tests.support.ranks import run_ranks, torchrun
+from tests.support.minio import ROOT
+from tests.support.ranks import python, run_ranks, torchrun
 
 COUNT = 47  # six steps an epoch on two ranks, with one sample of padding
+RAY = ROOT / ".cache/ray"
+RAY_ALONE = {"address": "local", "_node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+RAY_ON_LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
+}
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +66,47 @@ def test_with_lanes_a_job_killed_on_four_and_three_ranks_ends_on_one_as_the_unbr
     batches += global_batches(train("checkpointed.py", tmp_path / "killed", shards, 1, losses))
     assert batches == expected and len(expected) > 12
     assert losses == pytest.approx(expected_losses, rel=1e-5)
+
+
+def test_fsdp_killed_on_two_ranks_ends_on_three_as_one_process_would(shards, tmp_path, monkeypatch):
+    losses = []
+    batches = global_batches(train("fsdp.py", tmp_path, shards, 2, losses, KILL_AT="5"))[:3]
+    del losses[3:]
+    batches += global_batches(train("fsdp.py", tmp_path, shards, 3, losses))
+
+    for name, value in {"SHARDS": str(shards), "LOG": str(tmp_path / "alone")}.items():
+        monkeypatch.setenv(name, value)
+    alone = list(sf.Loader(task.make_rows().batch(task.GLOBAL_BATCH), lanes=4, workers=0))
+    assert batches == global_batches([[batch[0].tolist() for batch in alone]])
+    monkeypatch.setenv("RANK", "0")
+    model = task.make_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    expected = []
+    for batch in alone:
+        optimizer.zero_grad()
+        (loss := task.compute_loss(model, batch)).backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert losses[:-1] == pytest.approx(expected[:-1], rel=1e-4)  # the last batch is not split evenly
+
+
+def test_ray_starts_the_ranks_again_and_they_go_on(shards, tmp_path):
+    require(RAY.exists(), "Ray is not installed; `make test` fetches it")
+    shutil.copy(task.__file__, tmp_path)
+    with tempfile.TemporaryDirectory() as short:  # its sockets' paths must be
+        start = f"import ray; ray.init(num_cpus=3, include_dashboard=False, _temp_dir={short!r}, **{RAY_ALONE})\n"
+        (tmp_path / "with_ray.py").write_text(start + titled("docs/distributed.md", "with_ray.py"))
+        path = os.pathsep.join([str(tmp_path), str(RAY), *filter(None, [os.environ.get("PYTHONPATH")])])
+        settings = {"SHARDS": str(shards), "LOG": str(tmp_path / "log"), "KILL_AT": "11", "PYTHONPATH": path}
+        # Without this file it asks the clouds' metadata servers where it is, even with its usage statistics off.
+        (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        python("with_ray.py", cwd=tmp_path, env=os.environ | RAY_ON_LOOPBACK | settings | {"HOME": str(tmp_path)})
+    for rank in range(2):
+        loader = sf.Loader(task.make_pipeline(shards, rank=rank, world_size=2), workers=0)
+        unbroken = [flat(batch) for _ in range(2) for batch in loader]
+        logged = list(map(json.loads, (tmp_path / f"log-{rank}").read_text().splitlines()))
+        # Rank 0 may have begun the fatal step, and Ray may not have taken in the latest checkpoints.
+        assert logged in [unbroken[:begun] + unbroken[saved:] for begun in (10, 11) for saved in (3, 6, 9)]
 
 
 def test_ddp_ends_with_the_same_weights_or_on_three_ranks_with_the_same_samples(shards, tmp_path):

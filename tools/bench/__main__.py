@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CONTESTS = ["photos", "records", "tokens", "writing", "remote"]
-CASES = [*CONTESTS, "behaviour", "runtime", "views", "lanes", "language", "decoders", "storage"]
+CASES = [*CONTESTS, "behaviour", "runtime", "views", "lanes", "language", "decoders", "storage", "node"]
 _NEEDED_WITHOUT_PEERS = ["torch", "webdataset", "psutil", "orjson", "msgpack", "s3fs", "setuptools"]
 _NEEDED_FOR_VIEWS = ["duckdb", "pyarrow"]
 _NEEDED_FOR_LANGUAGE = ["litdata", "pyarrow", "tokenizers"]
@@ -30,7 +30,7 @@ def _parse():
         metavar="PATTERN",
         help="only the contenders whose name matches; of views, only such parts: bytes, local, remote, tables, "
         "opening; of lanes: rates, bytes, mixing, seeking; of language: size, rows, blend, tokenizing; "
-        "of decoders: timm, dino, video; of storage: cpu, stragglers",
+        "of decoders: timm, dino, video; of storage: cpu, stragglers; of node: serial, starting",
     )
     parser.add_argument(
         "--keys",

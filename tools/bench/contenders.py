@@ -20,6 +20,8 @@ OURS, WEBDATASET = "shardflow", "webdataset"
 READS, DECODING = "floor: bare reads", "floor: bare decoding"
 _RANGE = 4 << 20
 USERS_LAMBDA = lambda sample: (sample[0].lower(), sample[1])  # noqa: E731
+# The same, but it might draw random numbers for all that can be told, so the generators are seeded for each sample.
+LIBRARY_LAMBDA = lambda sample: (os.fspath(sample[0].lower()), sample[1])  # noqa: E731
 
 
 class Done(tuple):
@@ -134,9 +136,11 @@ _PEERS = {
 }
 _FLOORS = {READS: bare_reads, DECODING: bare_decoding}
 LAMBDA, STREAMED, PLUG_IN = "shardflow, lambda in map", "shardflow, index=False", "webdataset, accelerated"
+SEEDED = "shardflow, lambda that calls a library"
 OPEN, RANGES = "2 workers, s3fs.open", "floor: 16 ranged reads"
 _RECORDS = {
     LAMBDA: functools.partial(ours, extra=USERS_LAMBDA),
+    SEEDED: functools.partial(ours, extra=LIBRARY_LAMBDA),
     STREAMED: functools.partial(ours, index=False),
     PLUG_IN: peers.webdataset_accelerated,
 }

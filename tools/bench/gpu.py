@@ -5,10 +5,13 @@ import functools
 import io
 import itertools
 import math
+import multiprocessing
+import os
 import random
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +103,28 @@ def copies(options, device):
     print(f"host to device: a bare pinned copy {bare * size:.1f} GB/s; the loader, pinning too, {ours * size:.1f} GB/s")
 
 
+def _rate_on(cores, pipe, device, steps):
+    """In a process of its own, which is kept to so many cores."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    with sf.Loader(pipe, device=device) as loader:
+        return rate(endless(loader), lambda batch: None, steps, device)
+
+
+def scaling(options, device, shards):
+    pipe = photos(shards, options.batch_size)
+    rates = {}
+    for cores in (count for count in (1, 2, 4, 8, 16) if count <= data.CORES):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            steps = max(2, options.steps * cores // 4)  # many times what is made ahead
+            rates[cores] = process.submit(_rate_on, cores, pipe, device, steps).result() * options.batch_size
+        print(f"the loader alone on {cores} cores: {rates[cores]:,.0f} photos/s, {rates[cores] / rates[1]:.1f}x")
+
+
+def photos(shards, batch_size):
+    pipe = sf.shards(shards).shuffle().decode(jpg=sf.image.RandomResizedCrop(224, flip=True)).to_tuple("jpg", "cls")
+    return pipe.batch(batch_size, drop_last=True)
+
+
 def training(options, device, shards):
     model = resnet(options.depths).to(device, memory_format=torch.channels_last)
     optimizer, normalize = torch.optim.SGD(model.parameters(), 0.01, 0.9), sf.image.Normalize()
@@ -112,8 +137,7 @@ def training(options, device, shards):
         nn.functional.cross_entropy(scores.float(), labels).backward()
         optimizer.step()
 
-    pipe = sf.shards(shards).shuffle().decode(jpg=sf.image.RandomResizedCrop(224, flip=True)).to_tuple("jpg", "cls")
-    pipe = pipe.batch(options.batch_size, drop_last=True)
+    pipe = photos(shards, options.batch_size)
     dataset = (
         wds.WebDataset(sorted(map(str, shards.glob("*.tar"))), resampled=True, shardshuffle=False)
         .shuffle(1000)
@@ -128,6 +152,8 @@ def training(options, device, shards):
         print(
             f"fed by shardflow: {rate(endless(loader), step, options.steps, device) / ceiling:.1%} of that (target 98%)"
         )
+    with sf.Loader(pipe, device=device, mode="process") as loader:
+        print(f"through worker processes: {rate(endless(loader), step, options.steps, device) / ceiling:.1%} of that")
     print(f"fed by webdataset: {rate(iter(theirs), step, options.steps, device) / ceiling:.1%} of that")
 
 
@@ -149,6 +175,7 @@ def main():
         data.write_shards(shards, functools.partial(data.photo, files), 32 * options.batch_size, options.batch_size)
         copies(options, options.device)
         training(options, options.device, shards)
+        scaling(options, options.device, shards)
 
 
 if __name__ == "__main__":

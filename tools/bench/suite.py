@@ -16,6 +16,7 @@ from tools.bench import (
     decoders,
     lanes,
     language,
+    node,
     packages,
     report,
     runtime,
@@ -32,7 +33,7 @@ def _build(options, contests, workloads):
     needed = {CASES[case][0] for case in contests}
     if "views" in options.cases and views.needs_photos(options.only):
         needed.add("photos")
-    if "decoders" in options.cases or "storage" in options.cases:
+    if {"decoders", "storage", "node"} & set(options.cases):
         needed.add("photos")
     if "lanes" in options.cases:
         needed |= lanes.workloads(options.only)
@@ -112,3 +113,5 @@ def run(options):
             _run_alone("decoders", lambda interpreters: decoders.measure(options, interpreters), versions)
         if "storage" in options.cases and has_photos:
             _run_alone("storage", lambda interpreters: storage.measure(options, interpreters), versions)
+        if "node" in options.cases:
+            _run_alone("node", lambda interpreters: node.measure(options, interpreters, has_photos), versions)

@@ -1,0 +1,154 @@
+"""transformers' Trainer on shardflow's loaders."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_pt_utils import find_batch_size
+
+from shardflow.errors import StateError
+from shardflow.hf import loaders
+from shardflow.hf.evaluation import EvaluationBatches
+from shardflow.hf.training import TrainingBatches
+from shardflow.loader import Loader
+
+log = logging.getLogger("shardflow")
+
+_SAVED_AS = "shardflow"  # among the callbacks' states, and so in trainer_state.json
+
+
+class Trainer(transformers.Trainer):
+    """transformers' Trainer, which also takes a batched pipeline or a `Loader` as `train_dataset` and `eval_dataset`.
+
+    A resumed run goes on at the next batch without reading the earlier ones, and evaluation counts each sample once.
+    To add it to another trainer, name it first: `class Mine(shardflow.hf.Trainer, Seq2SeqTrainer)`.
+    """
+
+    _training: TrainingBatches | None = None
+    _evaluation: EvaluationBatches | None = None
+    _train_batch_size: int
+    compute_metrics: Any
+
+    def _preparing(self, description: str) -> Callable[[Any], Any]:
+        defaults = (transformers.default_data_collator, transformers.DataCollatorWithPadding)
+        is_the_users = self.data_collator not in defaults and type(self.data_collator) not in defaults
+        return loaders.preparing(self._get_collator_with_removed_columns(self.data_collator, description), is_the_users)
+
+    def get_train_dataloader(self) -> Any:
+        if not loaders.is_ours(self.train_dataset):
+            self._training = None
+            return super().get_train_dataloader()
+        data: Any = self.train_dataset
+        loader = loaders.for_training(data, self.args)
+        if self._training and self._training.loader is loader:
+            loader.set_epoch(0)  # training starts anew
+        size = loaders.batch_size(loader)
+        if self.args.per_device_train_batch_size not in (size, type(self.args).per_device_train_batch_size):
+            log.warning("per_device_train_batch_size does not apply, since the pipeline makes its own batches")
+        self._train_batch_size = size or self._train_batch_size
+        self._training = TrainingBatches(loader, self._preparing("Training"), self.args.gradient_accumulation_steps)
+        return self._training
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().train(*arguments, **options)
+        finally:
+            if self._training:
+                self._training.close()
+
+    def num_examples(self, dataloader: Any) -> int:
+        if isinstance(dataloader, TrainingBatches):
+            ranks = dataloader.loader._look_up_layout().world_size
+            return len(dataloader) * self._train_batch_size * ranks
+        return super().num_examples(dataloader)
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        if self._training:
+            self._training.begin_step(self.state.global_step)
+        return super().get_batch_samples(*arguments, **options)
+
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> Any:
+        if self._training:
+            self.state.stateful_callbacks[_SAVED_AS] = self._training.save(self.state.global_step)
+        return super()._save_checkpoint(*arguments, **options)
+
+    def _load_callback_state(self) -> None:
+        saved = self.state.stateful_callbacks.pop(_SAVED_AS, None)
+        if self._training and not self.args.ignore_data_skip:
+            self._training.resume(saved)
+        elif self._training:
+            self._training.loader.set_epoch(int(self.state.epoch or 0))
+        super()._load_callback_state()
+
+    def get_resumed_dataloader(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, TrainingBatches):
+            return super().get_resumed_dataloader(dataloader, *arguments, **options)
+        if not dataloader.is_resumed:
+            raise StateError(f"transformers {transformers.__version__} has resumed without loading the loader's state")
+        return dataloader
+
+    def _evaluation_batches(self, data: Any, description: str) -> EvaluationBatches:
+        kept: dict[int, tuple[Any, Loader]] = self.__dict__.setdefault("_evaluation_loaders", {})  # with their workers
+        own = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        loader = kept[id(data)][1] if id(data) in kept else loaders.for_evaluation(data, self.args)
+        if any(data is each for each in own):
+            kept[id(data)] = data, loader
+        return EvaluationBatches(loader, self._preparing(description), self.accelerator)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data: Any = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
+        data = data[eval_dataset] if isinstance(eval_dataset, str) else data
+        if loaders.is_ours(data):
+            return self._evaluation_batches(data, "Evaluation")
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if loaders.is_ours(test_dataset):
+            return self._evaluation_batches(test_dataset, "test")
+        return super().get_test_dataloader(test_dataset)
+
+    @contextlib.contextmanager
+    def _evaluating(self, batches: EvaluationBatches) -> Iterator[None]:
+        averages = self.args.average_tokens_across_devices
+        compute_metrics = self.compute_metrics
+        self._evaluation = batches
+        self.gather_function = batches.gather
+        self.args.average_tokens_across_devices = False  # a repeated batch must not weigh on the others' losses
+        if compute_metrics and self.args.batch_eval_metrics:
+            self.compute_metrics = lambda found, compute_result: compute_metrics(found, compute_result=batches.is_last)
+        try:
+            yield
+        finally:
+            self._evaluation = None
+            self.gather_function = self.accelerator.gather_for_metrics
+            self.args.average_tokens_across_devices = averages
+            self.compute_metrics = compute_metrics
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, EvaluationBatches):
+            return super().evaluation_loop(dataloader, *arguments, **options)
+        with self._evaluating(dataloader):
+            output = super().evaluation_loop(dataloader, *arguments, **options)
+        rows, loss = dataloader.totals()
+        name = options.get("metric_key_prefix", "eval") + "_loss"
+        return output._replace(num_samples=rows, metrics=output.metrics | ({} if loss is None else {name: loss}))
+
+    def _label_count(self, inputs: Any, rows: int) -> float:
+        """What the batch's loss is the mean of."""
+        count = self._get_num_items_in_batch([inputs], self.args.device)
+        if count is not None:
+            return float(torch.as_tensor(count).flatten()[0])
+        labels = inputs.get("labels")
+        return int(labels.ne(-100).sum()) if isinstance(labels, torch.Tensor) else rows
+
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        if not self._evaluation:
+            return super().prediction_step(model, inputs, *arguments, **options)
+        rows = find_batch_size(inputs) or 1
+        labels = self._label_count(inputs, rows)  # first, since a loss function may take them out
+        loss, *results = super().prediction_step(model, inputs, *arguments, **options)
+        self._evaluation.note(rows, loss, labels)
+        return loss, *results
