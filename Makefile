@@ -31,7 +31,7 @@ lint: .venv/.dev
 bench: .venv/.dev minio
 	$(BIN)/python -m tools.bench $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
 
-bench-gpu: $(GPU_NEEDS)
+bench-gpu: $(GPU_NEEDS:.dev=.core)
 	$(GPU_PYTHON) -m tools.bench.gpu $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
 
 dist: .venv/.dev

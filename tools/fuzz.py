@@ -113,6 +113,8 @@ def tar_cases(rng):
         data = bytes(mutate(gzip.compress(data), rng) if rng.random() < 0.02 else data)
         yield data
         assert walked(data, native.extension) == walked(data, None)
+        native.extension.run(data * 8, 0, 0)  # a seed by itself is too short for a run
+        native.extension.json_array([data], np.array([0, 512, rng.randint(512, 600)]).clip(0, len(data)).tobytes(), 999)
         with contextlib.suppress(ShardflowError):
             index = Index(build_index(io.BytesIO(data), "fuzz", DEFAULT_LIMITS)[0], "fuzz")
             assert set(read_all(index, data).failures) == set(index.faults)

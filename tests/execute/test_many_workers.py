@@ -55,13 +55,13 @@ def test_worker_processes_fill_batches_too(folder):
         assert digests(loader) == digests(pipe.batch(24))
 
 
-def test_no_image_is_copied_on_its_way_into_the_batch(folder, monkeypatch):
+def test_no_image_is_copied_on_its_way_into_the_batch(tmp_path, monkeypatch):
     copied = []
     concatenate = np.concatenate
     monkeypatch.setattr(
         np, "concatenate", lambda arrays, **rest: copied.append(np.ndim(arrays[0])) or concatenate(arrays, **rest)
     )
-    pipe = sf.shards(folder).filter(lambda sample: len(sample["jpg"]) > 7).shuffle(2).decode(jpg=CROP).to_tuple("jpg")
+    pipe = sf.shards(numbered(tmp_path, 294, 100, jpg=jpeg)).shuffle().decode(jpg=CROP).to_tuple("jpg")
     with sf.Loader(pipe.batch(98), workers=4, mode="thread") as loader:
         assert [len(images) for (images,) in loader] == [98] * 3
     assert 4 not in copied

@@ -56,7 +56,7 @@ def _until_all_have_worked(loader):
 def _starting_cost():
     """In units of one `import torch`: to start the workers, and to go on after a break."""
     before = _childrens_seconds()
-    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    subprocess.run([sys.executable, "-c", "import torch, os; os._exit(0)"], check=True)  # without the slow exit
     unit = _childrens_seconds() - before
     pipe = sf.from_dataset(range(10**6)).map(lambda _: time.sleep(0.05) or os.getpid())
     with sf.Loader(pipe, workers=_PROCESSES) as loader:
