@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from shardflow.archive.grouping import RESERVED
 from shardflow.graph.recipe import Grouped
@@ -10,6 +10,8 @@ from shardflow.graph.step import Form
 from shardflow.loader import Loader
 from shardflow.pipeline import Pipeline
 from shardflow.stages.batch import Batch
+
+_LABELS = ("label", "label_ids")  # transformers' collators rename these
 
 
 def is_ours(data: Any) -> bool:
@@ -40,6 +42,12 @@ def for_training(data: Pipeline | Loader, args: Any) -> Loader:
     return loader
 
 
+def _keeping_last(operation: Any) -> Any:
+    if isinstance(operation, Grouped) and getattr(step := cast(Any, operation.step), "drop_last", False):
+        return operation._replace(step=replace(step, drop_last=False))
+    return operation
+
+
 def for_evaluation(data: Pipeline | Loader, args: Any) -> Loader:
     """Another loader, whose ranks neither repeat nor drop a sample."""
     loader = _as_loader(data, args)
@@ -49,7 +57,9 @@ def for_evaluation(data: Pipeline | Loader, args: Any) -> Loader:
     uneven = recipe.options.uneven
     if recipe.source.recipes and (uneven == "mask" or (uneven != "keep" and args.world_size > 1)):
         raise ValueError('to evaluate each sample of a mix once, give its sources uneven="keep"')
-    kept = replace(recipe, options=replace(recipe.options, uneven="keep"))
+    kept = replace(
+        recipe, operations=tuple(map(_keeping_last, recipe.operations)), options=replace(recipe.options, uneven="keep")
+    )
     return loader._with_pipeline(Pipeline(kept, repr(loader._pipe)))
 
 
@@ -63,7 +73,7 @@ def preparing(collator: Callable[[list[Any]], Any], is_the_users: bool) -> Calla
             raise TypeError(f"a batch must be a dict of the model's arguments, not a {type(batch).__name__}")
         if is_the_users:
             raise ValueError("data_collator needs lists of samples; pass batch collate=list, or that collator itself")
-        return _without_names(batch)
+        return {"labels" if name in _LABELS else name: value for name, value in _without_names(batch).items()}
 
     return prepare
 

@@ -28,6 +28,8 @@ class Trainer(transformers.Trainer):
     """
 
     _training: TrainingBatches | None = None
+    _trained_on: Loader | None = None
+    _loaded: dict[str, Any] | None = None  # our part of the checkpoint
     _evaluation: EvaluationBatches | None = None
     _train_batch_size: int
     compute_metrics: Any
@@ -35,29 +37,35 @@ class Trainer(transformers.Trainer):
     def _preparing(self, description: str) -> Callable[[Any], Any]:
         defaults = (transformers.default_data_collator, transformers.DataCollatorWithPadding)
         is_the_users = self.data_collator not in defaults and type(self.data_collator) not in defaults
+        is_the_users |= type(self.data_collator) in defaults and self.processing_class is None
         return loaders.preparing(self._get_collator_with_removed_columns(self.data_collator, description), is_the_users)
 
-    def get_train_dataloader(self) -> Any:
-        if not loaders.is_ours(self.train_dataset):
-            self._training = None
-            return super().get_train_dataloader()
-        data: Any = self.train_dataset
-        loader = loaders.for_training(data, self.args)
-        if self._training and self._training.loader is loader:
-            loader.set_epoch(0)  # training starts anew
+    def _training_batches(self) -> TrainingBatches:
+        loader = loaders.for_training(self.train_dataset, self.args)
         size = loaders.batch_size(loader)
         if self.args.per_device_train_batch_size not in (size, type(self.args).per_device_train_batch_size):
             log.warning("per_device_train_batch_size does not apply, since the pipeline makes its own batches")
         self._train_batch_size = size or self._train_batch_size
-        self._training = TrainingBatches(loader, self._preparing("Training"), self.args.gradient_accumulation_steps)
-        return self._training
+        return TrainingBatches(loader, self._preparing("Training"), self.args.gradient_accumulation_steps)
+
+    def get_train_dataloader(self) -> Any:
+        if not loaders.is_ours(self.train_dataset):
+            return super().get_train_dataloader()
+        return self._training or self._training_batches()
 
     def train(self, *arguments: Any, **options: Any) -> Any:
+        if not loaders.is_ours(self.train_dataset):
+            return super().train(*arguments, **options)
+        training = self._training_batches()
+        if training.loader is self._trained_on:
+            training.start_at(0)
+        self._training = training
+        self._trained_on = training.loader
         try:
             return super().train(*arguments, **options)
         finally:
-            if self._training:
-                self._training.close()
+            self._training = None
+            training.close()
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, TrainingBatches):
@@ -72,21 +80,34 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> Any:
         if self._training:
-            self.state.stateful_callbacks[_SAVED_AS] = self._training.save(self.state.global_step)
+            # Callbacks that stop the run often set both flags, and it is to go on at the same place.
+            is_stopped = self.control.should_epoch_stop and not self.control.should_training_stop
+            self.state.stateful_callbacks[_SAVED_AS] = self._training.save(self.state.global_step, is_stopped)
         return super()._save_checkpoint(*arguments, **options)
 
     def _load_callback_state(self) -> None:
-        saved = self.state.stateful_callbacks.pop(_SAVED_AS, None)
-        if self._training and not self.args.ignore_data_skip:
-            self._training.resume(saved)
-        elif self._training:
-            self._training.loader.set_epoch(int(self.state.epoch or 0))
+        """Called only at a resume."""
+        self._loaded = self.state.stateful_callbacks.pop(_SAVED_AS, None) or {}
         super()._load_callback_state()
 
+    def _init_training_state(self, max_steps: int, steps: int, epochs: int, *arguments: Any) -> tuple[int, int]:
+        self._loaded = None
+        done = super()._init_training_state(max_steps, steps, epochs, *arguments)
+        if not self._training or self._loaded is None:
+            return done
+        if self.state.global_step >= max_steps:  # the Trainer would take one more step before it looked
+            return epochs, 0
+        if self.args.ignore_data_skip:
+            self._training.start_at(self._loaded.get("epoch", done[0]))
+            return self._loaded.get("epoch", done[0]), 0
+        own = self._training.resume(self._loaded, self.state.global_step)
+        # With no length, the Trainer must think that it is in mid-epoch, or it would stop if nothing is left of it.
+        return own if self._loaded["steps_an_epoch"] else (own[0], done[1])
+
     def get_resumed_dataloader(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(dataloader, TrainingBatches):
+        if not self._training:
             return super().get_resumed_dataloader(dataloader, *arguments, **options)
-        if not dataloader.is_resumed:
+        if not self._training.is_resumed:
             raise StateError(f"transformers {transformers.__version__} has resumed without loading the loader's state")
         return dataloader
 
@@ -133,7 +154,7 @@ class Trainer(transformers.Trainer):
         with self._evaluating(dataloader):
             output = super().evaluation_loop(dataloader, *arguments, **options)
         rows, loss = dataloader.totals()
-        name = options.get("metric_key_prefix", "eval") + "_loss"
+        name = options.get("metric_key_prefix", arguments[3] if len(arguments) > 3 else "eval") + "_loss"
         return output._replace(num_samples=rows, metrics=output.metrics | ({} if loss is None else {name: loss}))
 
     def _label_count(self, inputs: Any, rows: int) -> float:

@@ -120,6 +120,12 @@ class Position:
         """Closing the loader in mid-pass is a `break`."""
         return self.dropped() if self.latest and not self.latest.finished else self
 
+    def abandoned(self) -> "Position":
+        """The pass was cut short on purpose, and so is no peek, however few batches it had."""
+        if self.latest and not self.latest.finished:
+            return replace(self._next_epoch(), latest=None)
+        return replace(self, latest=None)
+
     def failed(self) -> "Position":
         """The next pass goes on from here, so that trying again loses nothing."""
         assert self.latest

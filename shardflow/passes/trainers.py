@@ -29,8 +29,12 @@ def _plain_trainer() -> Any:
 
 
 def refuse_loader_as_dataset(loader: object) -> None:
-    if getattr(_plain_trainer(), "train_dataset", None) is loader:
-        raise ShardflowError(f"transformers' Trainer would wrap this Loader in a DataLoader; {_USE_OURS}")
+    if "transformers.trainer" not in sys.modules:
+        return
+    for frame, _ in traceback.walk_stack(None):
+        is_trainers = frame.f_code.co_name == "_get_dataloader" and "transformers" in frame.f_code.co_filename
+        if is_trainers and frame.f_locals.get("dataset") is loader:
+            raise ShardflowError(f"transformers' Trainer would wrap this Loader in a DataLoader; {_USE_OURS}")
 
 
 def check_dataloaders_trainer(layout: Layout, is_batched: bool) -> None:

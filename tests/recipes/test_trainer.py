@@ -130,7 +130,7 @@ def check_evaluation(folder, output):
         (rows(folder, sized=False), 2, [number for number in range(COUNT) if number % 5]),
     ]
     for pipe, size, numbers in cases:
-        metrics, seen, trainer = evaluate(loader(pipe, size), output)
+        metrics, seen, trainer = evaluate(sf.Loader(pipe.batch(size, drop_last=True), workers=0), output)
         loss, scores = expected_evaluation(numbers)
         assert metrics["eval_loss"] == pytest.approx(loss, rel=1e-5) and seen == scores
     assert trainer.evaluate()["eval_loss"] == metrics["eval_loss"]
@@ -180,13 +180,45 @@ def test_a_save_within_a_step_does_not_lose_that_steps_batches(folder, tmp_path)
     assert rest == {step: unbroken[step] for step in (3, 4, 5)}
 
 
+@pytest.mark.parametrize("sized", [True, False])
+def test_epochs_that_a_callback_cuts_short(folder, tmp_path, sized):
+    from transformers import TrainerCallback
+
+    class Stops(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step in (1, 4)
+
+    options = {"callbacks": [Stops()], **({"num_train_epochs": 3} if sized else {"max_steps": 9})}
+    steps, weights = train(loader(rows(folder, sized), 8), tmp_path, **options)
+    plain = loader(rows(folder, sized), 8)
+    epochs = [[batch["input_ids"][:, 0].tolist() for batch in plain] for _ in range(4)]
+    assert [batch for (batch,) in steps.values()] == [*epochs[0][:1], *epochs[1][:3], *epochs[2], *epochs[3]][:9]
+    for done in (1, 2, 4, 5, 9):
+        data = loader(rows(folder, sized), 8)
+        rest = train(data, tmp_path / "rest", tmp_path / f"checkpoint-{done}", **options, save_strategy="no")
+        assert rest == ({step: batches for step, batches in steps.items() if step >= done}, weights)
+
+
+def test_a_subclass_may_ask_for_the_dataloader_at_any_time(folder, tmp_path):
+    class Curious(sf.hf.Trainer):
+        def training_step(self, *arguments):
+            assert len(self.get_train_dataloader()) == 19
+            return super().training_step(*arguments)
+
+    data = rows(folder).map(lambda row: {"input_ids": row["input_ids"], "label": row["labels"]})
+    Curious(task.make_language_model(), arguments(tmp_path, max_steps=3), train_dataset=loader(data)).train()
+    rest, _ = train(loader(data), tmp_path / "rest", tmp_path / "checkpoint-2", max_steps=3)
+    assert rest == {2: [list(loader(data))[2]["input_ids"][:, 0].tolist()]}
+
+
 def test_epochs_of_one_batch_differ_and_a_second_run_starts_anew(folder, tmp_path):
     data = loader(rows(folder), 40)
     steps, _ = train(data, tmp_path, num_train_epochs=3, save_strategy="no")
     assert len({tuple(batches[0]) for batches in steps.values()}) == 3
     trainer = sf.hf.Trainer(task.make_language_model(), arguments(tmp_path, max_steps=2), train_dataset=data)
     trainer.train()
-    assert trainer.get_train_dataloader().loader.epoch == 0
+    trainer.train()
+    assert data.epoch == 2
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused(folder, tmp_path):
@@ -252,6 +284,8 @@ def test_the_plain_trainer_is_told_of_ours(folder, tmp_path, caplog):
     for data, resume in [(loader(rows(folder)), None), (rows(folder).batch(2), None), (rows(folder), "checkpoint-1")]:
         with pytest.raises(sf.ShardflowError, match=r"shardflow\.hf\.Trainer"):
             plain(data, resume and str(tmp_path / resume))
+    with pytest.raises(sf.ShardflowError, match=r"shardflow\.hf\.Trainer"):
+        Trainer(task.make_language_model(), arguments(tmp_path)).evaluate(loader(rows(folder)))
 
 
 def test_the_manuals_recipe(tmp_path, monkeypatch, capsys):
