@@ -188,11 +188,18 @@ def from_dataset(
     uneven: str = "pad",
     errors: str = "raise",
     max_errors: int | float = 0.05,
+    batched: bool = False,
 ) -> Pipeline:
-    """This rank's items of any object with `__len__` and `__getitem__`. `errors` covers what `__getitem__` raises."""
+    """This rank's items of any object with `__len__` and `__getitem__`. `errors` covers what `__getitem__` raises.
+
+    batched: fetch many at once with `__getitems__`. Which come together depends on timing, so each sample must be what
+        `__getitem__` gives, and not be padded to the others' length, say.
+    """
     if not is_map_style(dataset) or isinstance(dataset, (str, bytes)):
         raise TypeError(f"from_dataset needs an object with __len__ and __getitem__, not a {type(dataset).__name__}")
-    recipe = Recipe(DatasetSource(dataset), Options(seed, rank, world_size, uneven, errors, max_errors))
+    if one_of(batched, "batched", (False, True)) and not hasattr(dataset, "__getitems__"):
+        raise TypeError(f"batched=True needs __getitems__, which a {type(dataset).__name__} does not have")
+    recipe = Recipe(DatasetSource(dataset, batched), Options(seed, rank, world_size, uneven, errors, max_errors))
     return Pipeline(recipe, f"from_dataset({type(dataset).__name__})")
 
 

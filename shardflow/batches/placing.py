@@ -3,6 +3,7 @@
 This only saves copies. Rows that end up side by side are joined as they lie, and any others are copied as usual.
 """
 
+import math
 import threading
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -16,14 +17,20 @@ from shardflow.fields.base import Empty
 class BatchMemory:
     """The arrays of one batch. Each is made when a worker first asks for it."""
 
-    def __init__(self, size: int, empty: Empty) -> None:
+    def __init__(self, size: int, empty: Empty, most_bytes: int) -> None:
         self.size = size
+        self._most_bytes = most_bytes
         self._empty = empty
         self._lock = threading.Lock()
         self._arrays: dict[Hashable, np.ndarray] = {}
 
     def array(self, name: Hashable, row_shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
-        """None if another worker's items are of another shape or type, and so will not be stacked with these."""
+        """None if another worker's items are of another shape or type, and so will not be stacked with these.
+
+        So it is for a very large array, since the batch's size may be far more than there are items.
+        """
+        if self.size * math.prod(row_shape) * dtype.itemsize > self._most_bytes:
+            return None
         with self._lock:
             if name not in self._arrays:
                 self._arrays[name] = self._empty((self.size, *row_shape), dtype)
@@ -59,7 +66,9 @@ class Place(NamedTuple):
             or column.array[:1].nbytes < LARGE_ROW
         ):
             return column
-        rows = self.for_field(path)(column.array.shape, column.array.dtype)
+        if (array := self.memory.array(path, column.array.shape[1:], column.array.dtype)) is None:
+            return column
+        rows = array[self.start : self.stop]
         rows[...] = column.array
         return Stack(rows, column.tensors)
 
@@ -67,8 +76,9 @@ class Place(NamedTuple):
 class Places:
     """Deals the rows of one batch after another to a stream's tasks."""
 
-    def __init__(self, batch: int, empty: Empty) -> None:
+    def __init__(self, batch: int, empty: Empty, most_bytes: int) -> None:
         self._batch = batch
+        self._most_bytes = most_bytes
         self._empty = empty
         self._memory: BatchMemory | None = None
         self.dealt = 0  # as far as is known, the items that the batches will have had
@@ -77,7 +87,7 @@ class Places:
     def next(self, count: int) -> Place | None:
         """None for items that reach into the next batch."""
         start = self.dealt % self._batch
-        memory = self._memory or BatchMemory(self._batch, self._empty)
+        memory = self._memory or BatchMemory(self._batch, self._empty, self._most_bytes)
         self.dealt += count
         self._memory = memory
         if start + count >= self._batch:

@@ -110,11 +110,14 @@ class SegmentRunner:
 
     def places(self) -> Places | None:
         """For one stream of its tasks, where their outputs can be written straight into their batches."""
-        return Places(self._batch, self.resources.empty) if self._fills_batches else None
+        return self._places_for(self._batch) if self._fills_batches else None
+
+    def _places_for(self, batch: int) -> Places:
+        return Places(batch, self.resources.empty, self.resources.settings.memory)
 
     def _place(self, places: Places | None, count: int) -> Place | None:
         if self._makes_batches:
-            places = Places(count, self.resources.empty)
+            places = self._places_for(count)
         place = places.next(count) if places else None
         return place if self._output_bytes >= LARGE_ROW or not self._output_bytes else None
 

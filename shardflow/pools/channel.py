@@ -6,8 +6,10 @@ outlive its processes, and on Linux it does not count against /dev/shm.
 
 import enum
 import functools
+import importlib
 import io
 import marshal
+import operator
 import os
 import pickle
 import socket
@@ -25,6 +27,7 @@ import numpy as np
 
 _OUT_OF_BAND = 1 << 14
 _DEEP_RECURSION = 4096  # pickle takes two levels for each of a value's, and JSON and msgpack decode to 1,024
+_GLOBAL_GENERATORS = {"random": "seed.__self__", "numpy.random": "rand.__self__", "torch": "default_generator"}
 
 _recursion_limit_lock = threading.Lock()
 # Classes that travel by value, as those of `__main__` do, and that this process has in full.
@@ -43,6 +46,10 @@ def forget_classes() -> None:
     _complete_classes.clear()
 
 
+def _global_generator(module: str, names: str) -> Any:
+    return operator.attrgetter(names)(importlib.import_module(module))
+
+
 def _as_bfloat16(bits: np.ndarray) -> Any:
     import torch
 
@@ -55,6 +62,11 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if type(value).__name__ in ("Random", "RandomState", "Generator"):
+            # As `from random import uniform` has it. A copy would escape the seeding of each sample.
+            for module, names in _GLOBAL_GENERATORS.items():
+                if module in sys.modules and value is _global_generator(module, names):
+                    return _global_generator, (module, names)
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor:
             try:  # torch's own pickling is slow, and sends a view's whole storage

@@ -15,10 +15,13 @@ from typing import Any
 from shardflow.errors import ShardflowError
 from shardflow.pools.channel import Channel, Slot, dumps, memory_file, read_slot
 from shardflow.pools.pillow_settings import PillowSettings
+from shardflow.pools.template import END
 from shardflow.pools.threads import Handler, Task, Threads
 
 # Two a worker, so that its next task is already waiting while the trainer holds the GIL.
 _CHANNELS = 2
+_WORKERS_A_TEMPLATE = 32  # their ends of the sockets are all open here while it starts
+_ENDING_SECONDS = 5.0
 _STATUS_SECONDS = 10.0
 _ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
@@ -108,7 +111,7 @@ def _start_template(count: int, modules: Sequence[str]) -> tuple["subprocess.Pop
 
 
 class Processes:
-    """Owns the template, and with it the workers. `handler` is sent to each once, with Pillow's settings of now."""
+    """Owns the templates, and with them the workers. `handler` is sent to each once, with Pillow's settings of now."""
 
     def __init__(self, count: int, handler: Handler, modules: Sequence[str] = ()) -> None:
         """`modules` are imported once for all. They must start no thread and open nothing."""
@@ -119,8 +122,12 @@ class Processes:
                 f"a function cannot be sent to worker processes ({error}). Have it open files and connections on "
                 'first use, or run it in this process with mode="thread" or workers=0'
             ) from error
-        self._template, channels = _start_template(count, modules)
-        workers = [_Worker(pickled, own, self._template) for own in channels]
+        self._templates = []
+        workers: list[_Worker] = []
+        for first in range(0, count, _WORKERS_A_TEMPLATE):
+            template, channels = _start_template(min(count - first, _WORKERS_A_TEMPLATE), modules)
+            self._templates.append(template)
+            workers += [_Worker(pickled, own, template) for own in channels]
         self._workers = workers
 
         def work(number: int, job: tuple[Any, Callable[[Any], Any] | None], task: Task) -> Any:
@@ -142,11 +149,15 @@ class Processes:
     def close(self) -> None:
         workers = self._workers
         self._workers = []
-        if workers and self._template.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._template.pid, signal.SIGKILL)
+        for template in self._templates:
+            template.send_signal(END)
+        for template in self._templates:
+            try:
+                template.wait(_ENDING_SECONDS)
+            except subprocess.TimeoutExpired:  # it is stopped, say
+                os.killpg(template.pid, signal.SIGKILL)
+                template.wait()
         self._threads.close()
-        self._template.wait()
         for worker in workers:
             for channel in worker.channels:
                 channel.close()

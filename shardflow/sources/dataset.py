@@ -18,7 +18,8 @@ class DatasetSource(SizedSource):
 
     label = "the dataset"
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, batched: bool = False) -> None:
+        self._batched = batched
         self._dataset = dataset
         self.size = len(dataset)
 
@@ -43,5 +44,5 @@ class DatasetSource(SizedSource):
             return str(number)
 
     def first_stages(self, options: Options) -> Sequence[Stage]:
-        many = getattr(self._dataset, "__getitems__", None)
+        many = self._dataset.__getitems__ if self._batched else None
         return [Fetch(self._dataset.__getitem__, options.errors, name="the dataset's __getitem__", many=many)]

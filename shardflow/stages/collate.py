@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,7 @@ def _is_array(value: Any) -> bool:
 @dataclass
 class _Collator:
     reversible: bool = False  # keep the marks that a later unbatch and batch need
+    _handed_out: set[int] = field(default_factory=set)  # the arrays' addresses, since no two fields may share one
 
     def collate(self, column: Column, path: str = "") -> Any:
         column = column.values() if isinstance(column, Deferred) else columns.as_records(column)
@@ -90,7 +91,9 @@ class _Collator:
         column = columns.compact(column)
         if isinstance(column, Stack):  # a slice of a larger chunk is copied, or it would keep all of it alive
             whole = column.array.base is None or getattr(column.array.base, "nbytes", 0) == column.array.nbytes
-            return torch.from_numpy(column.array if whole else column.array.copy())
+            array = column.array if whole and column.array.ctypes.data not in self._handed_out else column.array.copy()
+            self._handed_out.add(array.ctypes.data)
+            return torch.from_numpy(array)
         if type(column) is Objects:
             return columns.rows(column) if self.reversible else list(column)
         assert isinstance(column, list)

@@ -111,8 +111,6 @@ class Fetch(Function):
     def __repr__(self) -> str:
         return self.name
 
-    _many_fits = False  # it has given a list of one sample, and so does not collate
-
     def apply(self, items: Column, context: Context) -> tuple[Column, Removed]:
         if (samples := self._all_at_once(columns.rows(items), context)) is not None:
             return samples, {}
@@ -123,19 +121,15 @@ class Fetch(Function):
         if not (many := self.many):
             return None
         before = _generator_states() if context.seed_globals else None
-        parts = [numbers] if self._many_fits else [numbers[:1], numbers[1:]]
-        samples = []
-        for part in filter(None, parts):
-            try:
-                found = many(part)
-            except Exception:
-                return None
-            has_drawn = context.seed_globals and _generator_states() != before
-            if has_drawn or type(found) is not list or len(found) != len(part):
-                self.many = None
-                return None
-            self._many_fits = True
-            samples += found
+        try:
+            samples = many(numbers)
+        except Exception:
+            return None
+        if context.seed_globals and _generator_states() != before:
+            self.many = None
+            return None
+        if not isinstance(samples, list) or len(samples) != len(numbers):
+            raise TypeError(f"the dataset's __getitems__ must give a list of the {len(numbers)} samples, and no batch")
         return samples
 
 

@@ -67,6 +67,20 @@ def test_no_image_is_copied_on_its_way_into_the_batch(tmp_path, monkeypatch):
     assert 4 not in copied
 
 
+@pytest.mark.parametrize("size", [4, 40])
+def test_a_field_that_is_taken_twice_is_two_tensors(folder, size):
+    pipe = sf.shards(folder, errors="replace").decode(jpg=CROP).to_tuple("jpg", "jpg").batch(size)
+    for noisy, target in sf.Loader(pipe, workers=2):
+        assert noisy.equal(target)
+        noisy.zero_()
+        assert target.any()
+
+
+def test_a_batch_may_be_far_larger_than_the_data(folder):
+    ((images,),) = sf.Loader(sf.shards(folder, errors="replace").take(5).decode(jpg=CROP).to_tuple("jpg").batch(10**9))
+    assert len(images) == 5
+
+
 def test_many_workers_share_tasks_of_a_good_size(folder, monkeypatch):
     helpers = []
     share = Crew.map
@@ -79,7 +93,7 @@ def test_many_workers_share_tasks_of_a_good_size(folder, monkeypatch):
 
 @given(st.integers(1, 9), st.lists(st.tuples(st.integers(1, 12), st.integers(0, 3))))
 def test_no_row_is_dealt_twice(batch, tasks):
-    places = Places(batch, np.empty)
+    places = Places(batch, np.empty, 0)
     rows = []
     for count, dropped in tasks:
         if place := places.next(count):

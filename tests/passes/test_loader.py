@@ -37,7 +37,7 @@ def leftovers():
     threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("shardflow")]
     # Another test's child may be a zombie, which has no command line.
     commands = {child: child.as_dict(["cmdline"])["cmdline"] or [] for child in psutil.Process().children()}
-    children = [child for child, command in commands.items() if "shardflow.pools.worker" in " ".join(command)]
+    children = [child for child, command in commands.items() if "shardflow.pools.template" in " ".join(command)]
     return threads, children, psutil.Process().num_fds()
 
 
@@ -214,9 +214,11 @@ def test_nothing_is_left_behind(folder, how):
         assert leftovers()[1]
         if how == "break" and step == 2:
             break
+    if how == "break":  # the processes stay for the next pass
+        assert all("channel" in name for name in set(map(str, leftovers()[0])) - set(map(str, before[0])))
     if how == "close":
         loader.close()
-    elif how == "del":
+    elif how in ("break", "del"):
         del loader
     after = leftovers()
     assert set(after[0]) <= set(before[0]) and after[1] == before[1] and after[2] <= before[2]
@@ -272,6 +274,7 @@ def test_fields_that_are_left_out_are_not_held(tmp_path):
     loader = sf.Loader(
         sf.shards(numbered(tmp_path, 100, bin=lambda i: bytes(100_000)), fields="cls").shuffle(), workers=0
     )
+    list(loader)  # what the first pass imports is not to be counted
     tracemalloc.start()
     try:
         samples = iter(loader)

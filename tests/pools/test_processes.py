@@ -108,13 +108,16 @@ def test_the_workers_are_forked_from_one_process_and_outlast_a_break():
             if step == 2:
                 break
         assert pids(loader) <= {worker.pid for worker in workers} and template.children() == workers
-    assert not template.is_running() and not psutil.wait_procs(workers, 10)[1]
+    assert not template.is_running() and not any(worker.is_running() for worker in workers)
 
 
 @pytest.mark.parametrize("fate", ["hangs", "dies"])
 def test_a_worker_that_a_break_has_left_in_trouble_is_replaced(tmp_path, monkeypatch, fate):
+    done = set()
+
     def work(number):
-        if number == 3 and not (tmp_path / "met").exists():
+        done.add(number)
+        if number > 1 and done >= {0, 1} and not (tmp_path / "met").exists():
             (tmp_path / "met").touch()
             if fate == "dies":
                 os._exit(3)
@@ -122,13 +125,13 @@ def test_a_worker_that_a_break_has_left_in_trouble_is_replaced(tmp_path, monkeyp
         return number
 
     monkeypatch.setattr("shardflow.execute.workers._PATIENCE", 0.2)
-    with sf.Loader(sf.from_dataset(range(9)).map(work), workers=1) as loader:
+    with sf.Loader(sf.from_dataset(range(999)).map(work), workers=1) as loader:
         for number in loader:
             if number == 1:
                 while not (tmp_path / "met").exists():
                     time.sleep(0.01)
                 break
-        assert list(loader) == list(range(9))
+        assert list(loader) == list(range(999))
 
 
 def test_forked_workers_draw_numbers_of_their_own():

@@ -109,20 +109,37 @@ def together(rows, numbers):
 
 
 def test_a_dataset_is_asked_for_many_samples_at_once():
-    loader = sf.Loader(sf.from_dataset(Rows(together), errors="skip"), workers=0)
+    loader = sf.Loader(sf.from_dataset(Rows(together), errors="skip", batched=True), workers=0)
     samples = list(loader)
     assert [number for number, _, _ in samples] == [number for number in range(200) if number != 77]
     assert samples[1][1] == "together" and [failure.key for failure in loader.failures] == ["77"]
 
 
-@pytest.mark.parametrize("collated", [lambda rows, numbers: [numbers, numbers], lambda rows, numbers: {"n": numbers}])
-def test_but_not_if_it_collates_them(collated):
-    assert list(sf.from_dataset(Rows(collated)).take(20)) == [(number, "alone", 0) for number in range(20)]
+def test_only_on_request_and_for_lists_of_samples():
+    assert list(sf.from_dataset(Rows(together)).take(20)) == [(number, "alone", 0) for number in range(20)]
+    with pytest.raises(TypeError, match="no batch"):
+        list(sf.from_dataset(Rows(lambda rows, numbers: {"numbers": numbers}), batched=True))
+    with pytest.raises(TypeError, match="needs __getitems__"):
+        sf.from_dataset([1], batched=True)
 
 
-def test_nor_if_it_draws():
-    def draws(dataset, workers):
-        with sf.Loader(sf.from_dataset(dataset), workers=workers, mode="process") as loader:
+def test_a_generators_method_that_was_imported_by_name_is_seeded():
+    methods = random.uniform, np.random.rand, torch.default_generator
+
+    def by_name(_):
+        return methods[0](0, 1), methods[1](), torch.rand((), generator=methods[2]).item()
+
+    def by_module(_):
+        return random.uniform(0, 1), np.random.rand(), torch.rand(()).item()
+
+    pipe = sf.from_dataset(range(9))
+    with sf.Loader(pipe.map(by_name), workers=1) as first, sf.Loader(pipe.map(by_module), workers=1) as second:
+        assert list(first) == list(second)
+
+
+def test_but_not_once_it_draws():
+    def draws(dataset, workers, batched):
+        with sf.Loader(sf.from_dataset(dataset, batched=batched), workers=workers, mode="process") as loader:
             return [value for _, _, value in loader]
 
-    assert draws(Rows(together, draws=True), 2) == draws(Rows(lambda rows, numbers: None, draws=True), 1)
+    assert draws(Rows(together, draws=True), 2, True) == draws(Rows(together, draws=True), 1, False)
