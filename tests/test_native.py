@@ -9,14 +9,16 @@ import tarfile
 import numpy as np
 import pytest
 import xxhash
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardflow as sf
 from shardflow import native
+from shardflow.archive.slices import Slices
 from shardflow.archive.tar import walk
-from shardflow.fields.decode import _may_overflow
+from shardflow.fields.decode import _may_overflow, decoder_for
 from shardflow.fields.encode import encode
+from shardflow.limits import DEFAULT_LIMITS
 from tests.support.data import damage, numbered, plain, tar_bytes, write_tar
 
 
@@ -113,6 +115,21 @@ def test_fields_reach_a_worker_process_whole(extension, tmp_path):
     pipe = sf.shards(odd_shards(tmp_path, FIELDS, {}), block_size=90_000).shuffle().decode(only="txt;npy")
     with sf.Loader(pipe, mode="process", workers=1) as loader:
         assert plain(list(loader)) == plain(list(sf.Loader(pipe, workers=0)))
+
+
+json_pieces = st.lists(st.sampled_from([b'"', b'"a":', b"1", b",", b"{", b"}", b"\\", b" " * 40]), max_size=4)
+
+
+@given(st.lists(json_pieces.map(lambda pieces: b"{" + b"".join(pieces) + b"}"), min_size=1, max_size=3))
+@example([b'{"a":"}', b'{"}'])
+@example([b'{"a":"\\"}', b'{"}'])
+@example([b'{"a":1},{"a":1}'])
+@settings(max_examples=500)
+def test_broken_json_cannot_mend_or_shift_its_neighbours(extension, texts):
+    spans = np.array([(i, 0, len(text)) for i, text in enumerate(texts)]).tobytes()
+    decode = decoder_for("json").column
+    seeds = range(len(texts))
+    assert decode(Slices(texts, spans), seeds, DEFAULT_LIMITS) == decode(texts, seeds, DEFAULT_LIMITS)
 
 
 @given(st.lists(st.sampled_from([b"1", b"1" * 9, b"1" * 18, b".", b"-", b" " * 7])).map(b"".join))

@@ -88,13 +88,18 @@ class Places:
         """None for items that reach into the next batch."""
         start = self.dealt % self._batch
         memory = self._memory or BatchMemory(self._batch, self._empty, self._most_bytes)
-        self.dealt += count
         self._memory = memory
-        if start + count >= self._batch:
+        self.pass_over(count)
+        return Place(memory, start, start + count) if start + count <= self._batch else None
+
+    def pass_over(self, count: int) -> None:
+        """Count items, whether or not they were given a place."""
+        ends_batch = self.dealt % self._batch + count >= self._batch
+        self.dealt += count
+        if ends_batch:
             self._memory = None
             self.dealt -= self._dropped  # only between two batches, so that no row is dealt twice
             self._dropped = 0
-        return Place(memory, start, start + count) if start + count <= self._batch else None
 
     def drop(self, count: int) -> None:
         """So many items did not make it. The batches under way are copied together, and later ones line up again."""

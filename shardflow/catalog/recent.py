@@ -55,6 +55,10 @@ class Recent(Generic[T]):
         self.size_in_memory = 0
 
     def get(self, key: Hashable, load: Callable[[], T]) -> T:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+                return self._values[key]
         with self._turn(key):
             value = self._values.get(key)
             if value is None:

@@ -116,10 +116,13 @@ class SegmentRunner:
         return Places(batch, self.resources.empty, self.resources.settings.memory)
 
     def _place(self, places: Places | None, count: int) -> Place | None:
+        if 0 < self._output_bytes < LARGE_ROW:
+            if places:
+                places.pass_over(count)
+            return None
         if self._makes_batches:
             places = self._places_for(count)
-        place = places.next(count) if places else None
-        return place if self._output_bytes >= LARGE_ROW or not self._output_bytes else None
+        return places.next(count) if places else None
 
     def task_allowance(self, size: int, pulled: int) -> Allowance:
         """What to pull for the next task, when outputs of `size` bytes are wanted and `pulled` items came before."""
@@ -129,10 +132,9 @@ class SegmentRunner:
         most = _LARGEST_TASK if self._pooled and not self._trivial else max(self._batch, CHUNK)
         if self._trivial and self.resources.behind and self._output_bytes <= _SMALL_BYTES:
             most = _LARGEST_TASK  # cheaper, but they would hold the GIL against a busy loop
-        if (
-            not self.program.shared and not self.resources.shared
-        ):  # what is pulled but not yet batched is saved by address
-            most = CHUNK // 2
+        if not self.program.shared and not self.resources.shared:
+            # What is pulled but not yet batched is saved by address. A task that is just one batch leaves nothing.
+            most = self._batch if self._fills_batches and CHUNK // 2 < self._batch <= CHUNK else CHUNK // 2
         if self._fills_batches and self._output_bytes >= LARGE_ROW:
             most = min(most, self._batch)
         items = max(1, min(self._task_items, most, room // (self._input_bytes + self._output_bytes + 1)))

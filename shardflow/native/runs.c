@@ -129,7 +129,10 @@ PyObject *py_run(PyObject *self, PyObject *args) {
     if (!read_part(buffer, length, at, &first)) Py_RETURN_NONE;
     Part *parts = malloc(((length - at) / 512 + 2) * sizeof *parts); /* a member takes at least one header */
     if (!parts) return PyErr_NoMemory();
-    size_t width = 0, samples = scan(buffer, length, at, parts, &width);
+    size_t width = 0, samples;
+    Py_BEGIN_ALLOW_THREADS
+    samples = scan(buffer, length, at, parts, &width);
+    Py_END_ALLOW_THREADS
     PyObject *result = samples >= FEWEST_SAMPLES ? describe(buffer, base, parts, samples, width) : Py_BuildValue("");
     free(parts);
     return result;

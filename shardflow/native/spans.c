@@ -106,9 +106,20 @@ PyObject *py_bodies(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* The common case: no inner braces or escapes, and every string closed. The compiler does many bytes at once. */
+static int is_flat_object(const char *text, Py_ssize_t length) {
+    uint8_t quotes = 0, others = 0;
+    for (Py_ssize_t at = 1; at < length - 1; at++) {
+        quotes += text[at] == '"';
+        others |= (text[at] == '{') | (text[at] == '}') | (text[at] == '\\');
+    }
+    return text[length - 1] == '}' && !others && quotes % 2 == 0;
+}
+
 /* Whether the text opens a brace with its first byte, and closes that one with its last. */
 static int is_one_object(const char *text, Py_ssize_t length) {
     if (length < 2 || text[0] != '{') return 0;
+    if (is_flat_object(text, length)) return 1;
     Py_ssize_t depth = 0;
     for (Py_ssize_t at = 0; at < length; at++) {
         char c = text[at];
@@ -214,6 +225,7 @@ typedef struct {
 } Placing;
 
 #define MOST_TIERS 64
+#define LONG_SPREAD (64 << 10) /* less than LONG_COPY, since it writes to memory that is in no cache */
 #define ALIGNED(size) (((size) + 7) & ~7) /* Python decodes text a word at a time only from such addresses */
 
 PyObject *py_spread(PyObject *self, PyObject *args) {
@@ -246,7 +258,7 @@ PyObject *py_spread(PyObject *self, PyObject *args) {
     char *spans = PyByteArray_AsString(table);
     Py_ssize_t start = 0;
     previous = -1;
-    PyThreadState *thread = total >= LONG_COPY ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = total >= LONG_SPREAD ? PyEval_SaveThread() : NULL;
     for (Py_ssize_t i = 0; i < count; i++) {
         memcpy(&row, rows + i * sizeof row, sizeof row);
         Py_ssize_t tier = row.slot * tiers / slots, bytes = row.high - row.low;

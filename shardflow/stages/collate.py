@@ -91,9 +91,11 @@ class _Collator:
         column = columns.compact(column)
         if isinstance(column, Stack):  # a slice of a larger chunk is copied, or it would keep all of it alive
             whole = column.array.base is None or getattr(column.array.base, "nbytes", 0) == column.array.nbytes
-            array = column.array if whole and column.array.ctypes.data not in self._handed_out else column.array.copy()
-            self._handed_out.add(array.ctypes.data)
-            return torch.from_numpy(array)
+            tensor = torch.from_numpy(column.array if whole else column.array.copy())
+            if tensor.data_ptr() in self._handed_out:
+                tensor = torch.from_numpy(column.array.copy())
+            self._handed_out.add(tensor.data_ptr())
+            return tensor
         if type(column) is Objects:
             return columns.rows(column) if self.reversible else list(column)
         assert isinstance(column, list)

@@ -19,7 +19,7 @@ from shardflow.storage import clients, urls
 from shardflow.storage.backend import Backend, Body, File
 from shardflow.storage.download import Download, Versions, open_hedged
 from shardflow.storage.retrying import Retrier
-from shardflow.storage.services.local import Local
+from shardflow.storage.services.local import read_plainly
 from shardflow.storage.waiting import Watch
 
 T = TypeVar("T")
@@ -113,6 +113,9 @@ class Storage:
 
     def read_range(self, url: str, start: int, end: int, size: int | None = None, any_replica: bool = False) -> bytes:
         """`any_replica` is for a caller who has checksums, and who reads again without it if those fail."""
+        return self.read_ranges(url, [(start, end)], size, any_replica)[0]
+
+    def _download_range(self, url: str, start: int, end: int, size: int | None, any_replica: bool) -> bytes:
         with self._download(url, (start, end), size, self._versions_for(url), None, any_replica) as download:
             data = download.read(end - start)
         if len(data) != end - start:
@@ -123,11 +126,12 @@ class Storage:
         self, url: str, ranges: Sequence[tuple[int, int]], size: int | None = None, any_replica: bool = False
     ) -> Sequence[bytes]:
         """A local file is opened once for all."""
-        if urls.scheme(url) == "file" and (parts := self._retry(url, lambda: Local().read_ranges(url, ranges, size))):
+        self._watch.check()
+        if size and urls.scheme(url) == "file" and (parts := read_plainly(url, ranges, size)):
             self.counts["requests"] += len(parts)
             self.counts["bytes_read"] += sum(map(len, parts))
             return parts
-        return [self.read_range(url, start, end, size, any_replica) for start, end in ranges]
+        return [self._download_range(url, start, end, size, any_replica) for start, end in ranges]
 
     def read(self, url: str, limits: Limits) -> bytes:
         """A whole manifest or index."""

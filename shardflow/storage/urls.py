@@ -59,7 +59,9 @@ def redact(url: str) -> str:
     """The form of a URL that may be shown or kept."""
     if url.startswith("pipe:"):
         return scrub(url)
-    if "@" in url and is_http(url):
+    if "@" not in url:
+        return split_query(url)[0]
+    if is_http(url):
         url = _UNESCAPED_LOGIN.sub("", url)
     return _LOGIN.sub("", split_query(url)[0])
 

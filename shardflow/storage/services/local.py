@@ -49,20 +49,30 @@ class _File(Body):
         self._file.close()
 
 
+def read_plainly(path: str, ranges: Sequence[tuple[int, int]], size: int) -> list[bytes] | None:
+    """With the fewest system calls, since each hands the GIL over.
+
+    None unless the file has that size and all goes well, so that the ordinary way to read retries or names the fault.
+    """
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            if os.fstat(descriptor).st_size != size:
+                return None
+            parts = [os.pread(descriptor, end - start, start) for start, end in ranges]
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    return parts if sum(map(len, parts)) == sum(end - start for start, end in ranges) else None
+
+
 class Local(Backend):
     """Its URLs are absolute paths."""
 
     def open(self, url: str, start: int, end: int | None, version: str | None, watch: Watch) -> Body:
         with _translated():
             return _File(url, start)
-
-    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], size: int | None) -> Sequence[bytes] | None:
-        """None unless the file has that size and all is plain, so that the ordinary way to read says what is wrong."""
-        with _translated(), open(url, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size != size:
-                return None
-            parts = [os.pread(file.fileno(), end - start, start) for start, end in ranges]
-        return parts if sum(map(len, parts)) == sum(end - start for start, end in ranges) else None
 
     def list(self, folder: str, prefix: str, deep: bool, watch: Watch) -> dict[str, File]:
         found = {}
