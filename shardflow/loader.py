@@ -29,16 +29,17 @@ from shardflow.passes.agreement import Agreement, gather
 from shardflow.passes.caller import Asked, asked_by
 from shardflow.passes.cursor import Cursor
 from shardflow.passes.end_policy import WAYS_OUT, AgreedEnd, EndPolicy, needs_agreement
+from shardflow.passes.lengths import known_length, position_after
 from shardflow.passes.locating import Locator, Starts
 from shardflow.passes.position import Position
+from shardflow.passes.reporting import stats_of
 from shardflow.passes.restoring import in_step, restore
 from shardflow.passes.running import run_pass
 from shardflow.passes.stateful import Stateful
 from shardflow.passes.trainers import refuse_loader_as_dataset
-from shardflow.pipeline import Pipeline, known_length
+from shardflow.pipeline import Pipeline
 from shardflow.plan.split import Layout
 from shardflow.pools.cores import cores_per_rank
-from shardflow.stages.decode import Decode
 from shardflow.stages.fields import KeyRange
 
 log = logging.getLogger("shardflow")
@@ -235,16 +236,7 @@ class Loader:
         layout = self._look_up_layout()
         position = self._cursor.position.settled()
         self._starts.note(position)
-        if self._steps:
-            left: int | float = max(0, self._steps - position.step)
-        else:
-            left = saving.open_at(position.point, self._program, layout).left() or 0
-        while batches >= left and not self._steps and position.epoch + 1 < self._program.first_whole_epoch():
-            batches -= int(left)
-            left = known_length(self._program, layout, position.epoch + 1)
-            position = position.at_epoch(position.epoch + 1, None)
-        length = self._steps or (known_length(self._program, layout, position.epoch + 1) if batches >= left else 0)
-        self._cursor.move(position.skipped(batches, left, length))
+        self._cursor.move(position_after(position, batches, self._program, layout, self._steps))
 
     def _run_on(self, batches: int) -> None:
         while batches:
@@ -384,20 +376,7 @@ class Loader:
 
     def stats(self) -> Stats:
         """Where the time went, since the loader was made. Prints as a table; `dict()` of it is flat."""
-        point = self._cursor.position.point
-        layout = self._layout or Layout(0, 1)
-        nodes = point.nodes
-        if point.skip and any(member.children for member in self._program.family()):
-            nodes = saving.open_at(point, self._program, layout).snapshot()
-        state = nodes.source_state() if nodes else None
-        own = self._program.source.stats(self._program, state, layout, self._cursor.counts)
-        values = self._cursor.meter.values() | own
-        for source in {id(member.source): member.source for member in self._program.family()}.values():
-            values |= {name: values.get(name, 0) + count for name, count in source.fixed_stats.items()}
-        stages = (stage for segment in self._program.segments() for stage in segment.stages)
-        if stores := {stage.store for stage in stages if isinstance(stage, Decode) and stage.store}:
-            values["decoded_cache_bytes"] = sum(store.size for store in stores)
-        return Stats(values)
+        return stats_of(self._program, self._cursor, self._layout or Layout(0, 1))
 
     @property
     def failures(self) -> list[Failure]:

@@ -1,7 +1,6 @@
 """The Pipeline and its stage methods."""
 
 import itertools
-import logging
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,18 +9,20 @@ from typing import Any
 
 import torch.utils.data
 
+from shardflow import webdataset_names
 from shardflow.compiler import compile_recipe
 from shardflow.execute import chain
 from shardflow.fields.aligned import Pad, pad_values
 from shardflow.fields.aspects import AspectBuckets
-from shardflow.graph.program import Program
 from shardflow.graph.recipe import POLICIES, Grouped, Operation, Recipe, Shuffle, group_layout
 from shardflow.graph.segment import name_of
 from shardflow.limits import check_int, one_of, parse_size
 from shardflow.passes.caller import calling_lines
 from shardflow.passes.iterator import PipelineIterator
+from shardflow.passes.lengths import known_length
 from shardflow.passes.shared_epoch import SharedEpoch
 from shardflow.plan.split import Layout
+from shardflow.recipes import all_operations, lacks_segments, warn_of_lost_length, with_cache
 from shardflow.sources.mixes.base import MixSource, without_last_repeats
 from shardflow.sources.mixes.weights import check_items
 from shardflow.stages.aspect import ChooseSize, bucket_number
@@ -38,47 +39,6 @@ from shardflow.stages.repeat import Repeat
 from shardflow.stages.synced_bucket import SyncedBucket
 from shardflow.stages.take import Take
 
-log = logging.getLogger("shardflow")
-
-_FROM_WEBDATASET = {
-    "batched": "batch(n); partial=False is drop_last=True",
-    "unbatched": "unbatch()",
-    "listed": "batch(n, collate=list)",
-    "unlisted": "unbatch()",
-    "select": "filter(fn)",
-    "with_epoch": "sf.Loader(pipe, steps_per_epoch=N), which counts batches for each rank, not for each worker",
-    "with_length": "len(loader), which is exact; where the count depends on the data, set steps_per_epoch",
-    "map_tuple": "map_dict(field=fn) before to_tuple, or map(fn) after it",
-    "slice": "take(n), or loader.skip(n)",
-    "rsample": "filter(lambda sample, rng: rng.random() < p, rng=True)",
-    "rename_keys": "rename(new='old;other'), or map(fn) for patterns",
-    "extract_keys": "to_tuple('a;b', ...), or map(fn) for patterns",
-    "xdecode": "decode(field=fn)",
-    "compose": "map, filter or flat_map, which can be saved and resumed where a generator cannot",
-    "append": "map, filter or flat_map, which return a new pipeline",
-    "mcached": "sf.shards(..., cache_dir=...), or sf.write to store preprocessed samples",
-    "lmdb_cached": "sf.shards(..., cache_dir=...), or sf.write to store preprocessed samples",
-    "log_keys": "map(fn), with sample['__key__']",
-}
-
-
-def known_length(program: Program, layout: Layout, epoch: int = 0) -> int:
-    length = chain.length(program, layout, epoch)
-    if length is None or length == math.inf:
-        why = "this pipeline is endless" if length else "this pipeline's length depends on the data"
-        if not length and program.source.size is None and not program.children:
-            why += " (its shards have no index)"
-        raise TypeError(f"{why}; sf.Loader(pipe, steps_per_epoch=N) gives it a length")
-    return int(length)
-
-
-def _warn_of_lost_length(recipe: Recipe) -> None:
-    if recipe.source.exact and compile_recipe(recipe).counted[-1]:
-        log.warning(
-            "under a DataLoader with several workers an exact mix has no fixed count, and gives a few more batches "
-            "than len() says. A trainer that stops at len() loses those; use sf.Loader"
-        )
-
 
 def _function(value: Any, stage: str) -> Callable[..., Any]:
     if not callable(value):
@@ -88,34 +48,6 @@ def _function(value: Any, stage: str) -> Callable[..., Any]:
 
 def _policy(errors: str | None) -> str | None:
     return errors if errors is None else one_of(errors, "errors", POLICIES)
-
-
-def _lacks_segments(recipe: Recipe) -> bool:
-    """Whether some rows of a token set surely come without. A function of the user's may add them."""
-    if any(isinstance(operation, Pack) or getattr(operation, "user", False) for operation in recipe.operations):
-        return False
-    return not recipe.source.has_segments or any(map(_lacks_segments, recipe.source.recipes.values()))
-
-
-def _all_operations(recipe: Recipe) -> list[Operation]:
-    """With those of a mix's sources."""
-    inner = (operation for child in recipe.source.recipes.values() for operation in _all_operations(child))
-    return [*inner, *recipe.operations]
-
-
-def _with_cache(operations: tuple[Operation, ...], size: int) -> tuple[Operation, ...]:
-    """The last decode gets it, if it could be all that the user means."""
-    for place, operation in reversed(list(enumerate(operations))):
-        changed: Operation | None = None
-        if isinstance(operation, Decode):
-            changed = operation.cached(size)
-        elif isinstance(operation, Grouped) and operation.before and isinstance(last := operation.before[-1], Decode):
-            changed = operation._replace(before=(*operation.before[:-1], last.cached(size)))
-        if changed:
-            return (*operations[:place], changed, *operations[place + 1 :])
-        if getattr(operation, "user", False) and not getattr(operation, "filters", False):
-            break
-    raise ValueError("put cache after decode, and before your own functions: those may be random, and are never cached")
 
 
 class Pipeline(torch.utils.data.IterableDataset[Any]):
@@ -139,8 +71,8 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         return self._text
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FROM_WEBDATASET:
-            raise AttributeError(f"{name}() is webdataset's; in shardflow use {_FROM_WEBDATASET[name]}")
+        if name in webdataset_names.REPLACEMENTS:
+            raise AttributeError(f"{name}() is webdataset's; in shardflow use {webdataset_names.REPLACEMENTS[name]}")
         raise AttributeError(f"'Pipeline' object has no attribute {name!r}", name=name, obj=self)
 
     def _layout(self) -> Layout:
@@ -151,7 +83,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         # Workers that each took a run of a counted mix would go through its schedule all at once.
         program = compile_recipe(self._recipe, may_count=not worker or worker.num_workers == 1)
         if worker and not worker.id and not (program.counted[-1] or program.endless[-1]):
-            _warn_of_lost_length(self._recipe)
+            warn_of_lost_length(self._recipe)
         return PipelineIterator(program, self._layout(), self._epochs)
 
     @property
@@ -238,7 +170,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         or webdataset's handlers and image specs. A pattern such as "*.jpg" names any number of fields. After `batch`,
         `bucket` or `pack_samples`, it decodes the samples of each batch.
         """
-        earlier = _all_operations(self._recipe)
+        earlier = all_operations(self._recipe)
         renames = (operation.names for operation in earlier if isinstance(operation, Rename))
         stage = Decode.build(handlers, decoders, only, allow_pickle, _policy(errors)).after(renames)
         for choosing in [operation for operation in earlier if isinstance(operation, ChooseSize)][-1:]:
@@ -254,7 +186,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
 
         No batch changes: random decoders, your own functions and later stages all run anew each time.
         """
-        operations = _with_cache(self._recipe.operations, parse_size(size, "size"))
+        operations = with_cache(self._recipe.operations, parse_size(size, "size"))
         return self._with(operations, f"cache({size!r})")
 
     def map(self, fn: Callable[..., Any], *, rng: bool = False, errors: str | None = None) -> "Pipeline":
@@ -294,7 +226,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     def batch(self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None) -> "Pipeline":
         """Collate n items at a time, as torch does, except that tuples stay tuples and decoded JSON stays a list."""
         step = Batch(check_int(n, "the batch size"), one_of(drop_last, "drop_last", (False, True)))
-        if isinstance(collate, packed_collate) and _lacks_segments(self._recipe):
+        if isinstance(collate, packed_collate) and lacks_segments(self._recipe):
             raise ValueError('packed_collate needs "segment_ids", to tell documents from padding; add them to fields=')
         arguments = [str(n)]
         if drop_last:

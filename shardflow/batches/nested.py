@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-_LEAVES = frozenset((str, bytes, int, float, bool, type(None)))
+SCALARS = frozenset((str, bytes, int, float, bool, type(None)))
 _DEEPEST = 100  # only decoded JSON is nested deeper, and that holds no tensor
 
 
@@ -32,7 +32,7 @@ def map_tensors(
     if isinstance(value, torch.Tensor):
         return function(value)
     kind: Any = type(value)
-    if kind in _LEAVES or depth > _DEEPEST:
+    if kind in SCALARS or depth > _DEEPEST:
         return value
     if move and _moves_itself(kind):
         return move(value)
@@ -47,7 +47,7 @@ def map_tensors(
         old = [getattr(value, name) for name in names]
     else:
         return value
-    if _LEAVES.issuperset(map(type, old)):  # a batch of strings or of JSON has thousands
+    if SCALARS.issuperset(map(type, old)):  # a batch of strings or of JSON has thousands
         return value
     new = [map_tensors(function, item, move, depth + 1) for item in old]
     if all(a is b for a, b in zip(old, new)):

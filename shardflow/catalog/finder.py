@@ -114,8 +114,7 @@ class Finder:
         if urls.scheme(url) == "pipe":
             self._found[url] = File(None)
             return [Shard(url)]
-        if patterns.is_glob(self._storage, url):
-            matches = patterns.glob(self._storage, url)
+        if matches := patterns.glob(self._storage, url):
             self._note(matches)
             return [self._file(match) for match in matches]
         if urls.scheme(url) == "file" and os.path.isdir(url):

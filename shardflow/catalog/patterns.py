@@ -147,8 +147,10 @@ def is_glob(storage: Storage, url: str) -> bool:
 
 
 def glob(storage: Storage, url: str, shards_only: bool = True) -> dict[str, File]:
-    """The matching files sorted by name."""
+    """The matching files sorted by name. Empty only if the URL is no glob."""
     fixed = fixed_part(storage, url)
+    if fixed == url:
+        return {}
     folder, _, prefix = fixed.rpartition("/")
     pattern = url[len(folder) + 1 :]
     listed = storage.files(folder or "/", prefix, deep="/" in pattern or "**" in pattern)
@@ -161,3 +163,8 @@ def glob(storage: Storage, url: str, shards_only: bool = True) -> dict[str, File
     if not names:
         raise NotFound(f"{urls.redact(url)}: nothing matches; a pattern matches files, and not folders")
     return {f"{folder}/{name}": listed[name] for name in names}
+
+
+def named_by(storage: Storage, url: str, shards_only: bool = False) -> list[str]:
+    """A glob's matches, or any other URL itself."""
+    return list(glob(storage, url, shards_only)) or [url]

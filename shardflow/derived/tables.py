@@ -34,8 +34,8 @@ Mentioned = Callable[[str], bool]  # whether a query may use the column of that 
 def _files(source: Any, context: Context) -> list[str]:
     found: list[str] = []
     for url in patterns.expand(source, context.limits):
-        if patterns.is_glob(context.storage, url):
-            found += patterns.glob(context.storage, url, shards_only=False)
+        if matches := patterns.glob(context.storage, url, shards_only=False):
+            found += matches
         elif os.path.isdir(url) or not (urls.scheme(url) == "file" or format_by_name(urls.split(url)[1])):
             names = sorted(context.storage.files(url) or ())
             tables = [name for name in names if format_by_name(name) in TABLES and not name.startswith((".", "_"))]

@@ -5,8 +5,6 @@ import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from shardflow.errors import ShardflowError
 from shardflow.graph.segment import Stage
 from shardflow.graph.source import Source
@@ -14,6 +12,7 @@ from shardflow.graph.step import Step
 from shardflow.limits import check_int, one_of
 from shardflow.plan.split import Layout
 from shardflow.pools.channel import dumps
+from shardflow.pools.cores import process_group
 
 POLICIES = ("raise", "skip", "replace")
 MOST_RANKS = 2**20 - 1
@@ -70,7 +69,8 @@ def _checked(rank: int, world_size: int) -> Layout:
 
 
 def group_layout() -> Layout | None:
-    return Layout(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+    group = process_group()
+    return Layout(*group) if group else None
 
 
 class Shuffle(NamedTuple):

@@ -38,7 +38,7 @@ def _scheduled_ranks() -> int:
     return _number(*_MPI_SIZES) or _slurm_tasks() or 1
 
 
-def _group() -> tuple[int, int] | None:
+def process_group() -> tuple[int, int] | None:
     """The rank and size in torch's process group. The CLI and the writer run without torch."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
@@ -51,7 +51,7 @@ def _spawned_ranks() -> int:
     local_rank = _number("LOCAL_RANK")
     if local_rank is None and not multiprocessing.parent_process():
         return 1
-    group = _group()
+    group = process_group()
     world_size = group[1] if group else _number("WORLD_SIZE") or 1
     if world_size == 1 or os.environ.get("MASTER_ADDR") in _LOOPBACK:
         return world_size
@@ -67,7 +67,7 @@ def local_rank() -> int:
         told = _number("SLURM_LOCALID")
     if told is not None:
         return told
-    group = _group()
+    group = process_group()
     return group[0] if group else _number("RANK") or 0
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-_LEAVES = frozenset((str, bytes, int, float, bool, type(None)))
+from shardflow.batches.nested import SCALARS
+
 _SHORT_LIST = 8
 _DEEPEST = 16  # decoded JSON can be far deeper, and holds no tensors
 
@@ -29,12 +30,12 @@ def tensor_places(item: Any, thorough: bool) -> list[Place]:
             places.append(Place(value, path, names, in_list))
         elif isinstance(value, list) and depth < _DEEPEST:
             for entry in value if thorough else value[:_SHORT_LIST]:
-                if type(entry) not in _LEAVES:
+                if type(entry) not in SCALARS:
                     visit(entry, path + "[*]", names, True, in_tuple, depth + 1)
         elif depth < _DEEPEST:
             is_tuple = isinstance(value, tuple)
             for position, (name, part) in enumerate(_fields(value)):
-                if type(part) not in _LEAVES:
+                if type(part) not in SCALARS:
                     own: tuple[Any, ...] = () if name is None else (name,)
                     if is_tuple and not in_tuple:
                         own += (position,)

@@ -8,22 +8,23 @@ import dis
 from types import CodeType, FunctionType
 from typing import Any
 
-_ATOMS = frozenset((str, bytes, int, float, bool, type(None)))
+from shardflow.batches.nested import SCALARS
+
 _COLLECTIONS = (list, tuple, set, frozenset, dict)
-_METHODS = frozenset(name for kind in (*_ATOMS, *_COLLECTIONS) for name in dir(kind) if not name.startswith("_"))
+_METHODS = frozenset(name for kind in (*SCALARS, *_COLLECTIONS) for name in dir(kind) if not name.startswith("_"))
 _ATTRIBUTES = _METHODS | {"shape", "ndim"}
 _FUNCTIONS = (abs, all, any, enumerate, isinstance, len, max, min, range, reversed, round, sorted, sum, zip)
-_CALLABLES = frozenset(map(id, (*_FUNCTIONS, *_ATOMS, *_COLLECTIONS)))
+_CALLABLES = frozenset(map(id, (*_FUNCTIONS, *SCALARS, *_COLLECTIONS)))
 _DEEPEST = 4
 
 
 def _is_plain(value: Any, depth: int = 0) -> bool:
-    if type(value) in _ATOMS or id(value) in _CALLABLES:
+    if type(value) in SCALARS or id(value) in _CALLABLES:
         return True
     if type(value) not in _COLLECTIONS or depth == _DEEPEST:
         return False
     parts = [value, value.values()] if type(value) is dict else [value]
-    return all(_ATOMS.issuperset(map(type, part)) or all(_is_plain(v, depth + 1) for v in part) for part in parts)
+    return all(SCALARS.issuperset(map(type, part)) or all(_is_plain(v, depth + 1) for v in part) for part in parts)
 
 
 def _uses_only_plain_names(code: CodeType, names: dict[str, Any]) -> bool:

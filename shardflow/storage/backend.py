@@ -52,7 +52,7 @@ class Body:
         pass
 
 
-class Empty(Body):
+class EmptyBody(Body):
     """What a range past the end of an object holds."""
 
     def __init__(self, size: int, version: str | None = None) -> None:

@@ -9,7 +9,6 @@ import pytest
 import shardflow as sf
 from shardflow.storage import urls
 from shardflow.storage.clients import options_for
-from shardflow.storage.services import azure
 from shardflow.storage.store import Storage
 from tests.support import clouds
 from tests.support.data import flat, ids, numbered
@@ -131,7 +130,7 @@ class TestAzure:
         assert urls.scrub(f"{url} http://user:hunter2@host/a") == f"{url} http://host/a"
 
     def test_only_the_block_that_failed_is_sent_again(self, az, monkeypatch):
-        monkeypatch.setattr(azure, "_BLOCK_BYTES", 1000)
+        monkeypatch.setattr("shardflow.storage.parts.PART_BYTES", 1000)
         az.server.fault = lambda request: len(az.server.requests) == 2 and 503
         storage = Storage(az.options | {"max_concurrency": 1})
         storage.write(az.url + "/a", bytes(range(250)) * 14)

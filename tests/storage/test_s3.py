@@ -15,7 +15,7 @@ import s3fs
 
 import shardflow as sf
 from shardflow.limits import MiB
-from shardflow.storage.services import s3_client, s3_upload
+from shardflow.storage.services import s3_client
 from shardflow.storage.store import Storage
 from tests.support.data import flat, ids
 from tests.support.minio import KEY, SECRET
@@ -166,7 +166,7 @@ def test_s3_express_is_listed_by_whole_folders(folder, minio, relay, monkeypatch
 class TestUploads:
     @pytest.fixture(autouse=True)
     def _small_parts(self, monkeypatch):
-        monkeypatch.setattr(s3_upload, "PART_BYTES", 5 * MiB)
+        monkeypatch.setattr("shardflow.storage.parts.PART_BYTES", 5 * MiB)
         self.data = os.urandom(16 * MiB)
 
     def test_only_the_part_that_failed_is_sent_again(self, minio, s3):

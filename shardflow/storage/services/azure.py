@@ -14,10 +14,9 @@ from azure.core.exceptions import ClientAuthenticationError, ResourceExistsError
 from azure.storage.blob import BlobBlock, generate_blob_sas
 
 from shardflow.errors import Denied, NotFound
-from shardflow.limits import MiB
-from shardflow.pools.threads import Threads
 from shardflow.storage import urls
 from shardflow.storage.backend import Body, File, Retry, Transient, describe
+from shardflow.storage.parts import Parts
 from shardflow.storage.recent import Addresses
 from shardflow.storage.services.generic import Generic, refusal_behind
 from shardflow.storage.transport.answers import Answer, Refusal, open_range, sort_refusal
@@ -31,7 +30,6 @@ _TOKEN_MARGIN = 120  # seconds before its expiry, at which a token is renewed
 _SIGNED_FROM = datetime.timedelta(minutes=-15)  # clocks differ
 _SIGNED_UNTIL = datetime.timedelta(minutes=30)
 _SIGNATURE_SECONDS = 60.0
-_BLOCK_BYTES = 16 * MiB
 _MOST_BLOCKS = 50_000
 _BLOCKS_AT_ONCE = 8
 
@@ -177,33 +175,23 @@ class Azure(Generic):
         """In blocks, which are seen only once their list is committed."""
         container, name = self._split(url)
         blob = self._fs.service_client.get_blob_client(container, name)
-        size = os.path.getsize(path)
-        step = max(_BLOCK_BYTES, -(-size // _MOST_BLOCKS))
+        parts = Parts(path, _MOST_BLOCKS)
         upload = os.urandom(8).hex()
 
         def call(method: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> None:
             write = functools.partial(method, *arguments, **options, **self._one_attempt())
             retry(lambda: self._run(self._in_container(write, container), watch))
 
-        def read(start: int) -> bytes:
-            with open(path, "rb") as file:
-                file.seek(start)
-                return file.read(step)
-
-        def stage(start: int) -> BlobBlock:
-            block = f"{upload}-{start // step:05d}"
-            call(blob.stage_block, block, read(start))
+        def stage(number: int, data: bytes) -> BlobBlock:
+            block = f"{upload}-{number:05d}"
+            call(blob.stage_block, block, data)
             return BlobBlock(block)
 
-        if size <= step:
-            call(blob.upload_blob, read(0), overwrite=True)
+        if parts.size <= parts.part_bytes:
+            call(blob.upload_blob, parts.whole(), overwrite=True)
             return
-        threads = Threads(
-            self._options.get("max_concurrency") or _BLOCKS_AT_ONCE, lambda _, at, task: stage(at), "upload"
-        )
-        with contextlib.closing(threads):
-            tasks = [threads.submit(start) for start in range(0, size, step)]
-            call(blob.commit_block_list, [watch.result(task) for task in tasks])
+        blocks = parts.send(stage, self._options.get("max_concurrency") or _BLOCKS_AT_ONCE, watch)
+        call(blob.commit_block_list, blocks)
 
     def delete(self, url: str, watch: Watch) -> None:
         blob = self._fs.service_client.get_blob_client(*self._split(url))

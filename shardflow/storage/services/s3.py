@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from shardflow.errors import NotFound
-from shardflow.storage.backend import Body, Empty, File, Remote, Retry, Transient
+from shardflow.storage.backend import Body, EmptyBody, File, Remote, Retry, Transient
 from shardflow.storage.services.s3_client import Client, PastEnd, split
 from shardflow.storage.services.s3_upload import Upload
 from shardflow.storage.transport.answers import Answer, Refusal, open_range
@@ -74,7 +74,7 @@ class S3(Remote):
             return open_range(ask, start, end, lambda refusal: client.sort(refusal, ""), watch)
         except PastEnd:
             response = client.call("head_object", bucket, watch, Key=key)
-            return Empty(response["ContentLength"], response.get("ETag"))
+            return EmptyBody(response["ContentLength"], response.get("ETag"))
 
     def list(self, folder: str, prefix: str, deep: bool, watch: Watch) -> dict[str, File]:
         bucket, key = split(folder.rstrip("/") + "/")

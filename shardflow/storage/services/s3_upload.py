@@ -2,17 +2,14 @@
 
 import contextlib
 import mimetypes
-import os
 import threading
 from typing import Any
 
-from shardflow.limits import MiB
-from shardflow.pools.threads import Threads
 from shardflow.storage.backend import Retry
+from shardflow.storage.parts import Parts
 from shardflow.storage.services.s3_client import Client, LostUpload, split
 from shardflow.storage.waiting import Watch
 
-PART_BYTES = 16 * MiB
 _MOST_PARTS = 10_000
 _FRESH_STARTS = 2
 
@@ -22,26 +19,19 @@ class Upload:
 
     def __init__(self, client: Client, path: str, url: str, watch: Watch, retry: Retry) -> None:
         self._client = client
-        self._path = path
         self._bucket, self._key = split(url)
         self._watch = watch
         self._retry = retry
-        self._size = os.path.getsize(path)
-        self._part_bytes = max(PART_BYTES, -(-self._size // _MOST_PARTS))
+        self._parts = Parts(path, _MOST_PARTS)
         kind = mimetypes.guess_type(url)[0]
         self._metadata = {"ContentType": kind} if kind else {}
 
     def _call(self, method: str, **arguments: Any) -> Any:
         return self._retry(lambda: self._client.call(method, self._bucket, self._watch, Key=self._key, **arguments))
 
-    def _read(self, start: int, count: int) -> bytes:
-        with open(self._path, "rb") as file:
-            file.seek(start)
-            return file.read(count)
-
     def run(self) -> None:
-        if self._size < 2 * self._part_bytes:
-            self._call("put_object", Body=self._read(0, self._size), **self._metadata)
+        if self._parts.size < 2 * self._parts.part_bytes:
+            self._call("put_object", Body=self._parts.whole(), **self._metadata)
             return
         # Some servers forget an upload at its completion, so that the retry of a lost answer finds none.
         for _ in range(_FRESH_STARTS):
@@ -65,13 +55,8 @@ class Upload:
     def _send_parts(self, created: dict[str, Any]) -> list[dict[str, Any]]:
         checksum = f"Checksum{created.get('ChecksumAlgorithm', '').upper()}"
 
-        def send(number: int) -> dict[str, Any]:
-            data = self._read((number - 1) * self._part_bytes, self._part_bytes)
-            sent = self._call("upload_part", UploadId=created["UploadId"], PartNumber=number, Body=data)
-            return {"PartNumber": number} | {name: sent[name] for name in ("ETag", checksum) if name in sent}
+        def send(index: int, data: bytes) -> dict[str, Any]:
+            sent = self._call("upload_part", UploadId=created["UploadId"], PartNumber=index + 1, Body=data)
+            return {"PartNumber": index + 1} | {name: sent[name] for name in ("ETag", checksum) if name in sent}
 
-        count = -(-self._size // self._part_bytes)
-        threads = Threads(min(count, self._client.parts_at_once), lambda _, part, task: send(part), "upload")
-        with contextlib.closing(threads) as pool:
-            tasks = [pool.submit(number) for number in range(1, count + 1)]
-            return [self._watch.result(task) for task in tasks]
+        return self._parts.send(send, self._client.parts_at_once, self._watch)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shardflow.errors import Denied, NotFound, StorageError
 from shardflow.limits import KiB
-from shardflow.storage.backend import Body, Changed, Empty, Throttled, Transient
+from shardflow.storage.backend import Body, Changed, EmptyBody, Throttled, Transient
 from shardflow.storage.waiting import Stopwatch, Watch
 
 _CONTENT_RANGE = re.compile(r"(?:bytes[ =]*)?(?:(\d{1,20})-(-1|\d{1,20})|\*)(?:/(?:(\d{1,20})|\*))?", re.IGNORECASE)
@@ -127,13 +127,13 @@ def open_range(
         return answer
     answer.close()
     if size is not None and (size <= start or answer.status == 416):
-        return Empty(size, answer.version)
+        return EmptyBody(size, answer.version)
     if answer.status != 416:
         raise StorageError(f"the server sent a part without saying which (Content-Range: {stated[:80]!r})")
     if not start:
-        return Empty(0, answer.version)
+        return EmptyBody(0, answer.version)
     with contextlib.closing(open_range(ask, 0, 1, sort, watch)) as head:  # to learn where the object does end
-        return Empty(start if head.size is None else head.size, head.version)
+        return EmptyBody(start if head.size is None else head.size, head.version)
 
 
 def _is_partial(answer: Answer) -> bool:

@@ -89,7 +89,11 @@ class Decision:
         return result
 
     def _note_overlaps(self, reading: Reading, folders: list[str]) -> None:
-        found = Counter(match for url in reading.urls for match in self._matches(url, reading.format == "tar"))
+        found = Counter(
+            match
+            for url in reading.urls
+            for match in patterns.named_by(self._context.storage, url, reading.format == "tar")
+        )
         url, count = found.most_common(1)[0]
         if count > 1 and urls.scheme(url) != "pipe":
             log.warning("%s is named %d times, and is written as often", urls.redact(url), count)
@@ -102,7 +106,7 @@ class Decision:
         nothing_to_choose = not self._split and (len(typed) == 1 or self._format == "tar")
         if not typed or (nothing_to_choose and not patterns.is_glob(self._context.storage, typed[0])):
             return {}
-        found = {url: self._matches(url, reading.format == "tar") for url in typed}
+        found = {url: patterns.named_by(self._context.storage, url, reading.format == "tar") for url in typed}
         paths = {match: urls.redact(match).removeprefix(reading.root) for each in found.values() for match in each}
         chosen = set(self._of_split(reading, list(paths.values()), typed=True))
         others = [Skip(path, "of another split") for path in paths.values() if path not in chosen]
@@ -115,10 +119,6 @@ class Decision:
             reading.split = self._split
             return paths
         return splits.choose(reading.root.rstrip("/") or urls.redact(reading.urls[0]), paths, self._split, typed)
-
-    def _matches(self, url: str, shards_only: bool = False) -> list[str]:
-        storage = self._context.storage
-        return list(patterns.glob(storage, url, shards_only)) if patterns.is_glob(storage, url) else [url]
 
     def _of_path(self, url: str, typed: int) -> Reading:
         """A reading with no URLs is of a file that is left out."""
@@ -137,7 +137,7 @@ class Decision:
         root = listing.common_folder([urls.redact(patterns.fixed_part(self._context.storage, url))])
         if format := self._format or names.format_by_name(urls.split(url)[1]):
             return Reading(format, [url], root)
-        found = [match.removeprefix(root) for match in self._matches(url)]
+        found = [match.removeprefix(root) for match in patterns.named_by(self._context.storage, url)]
         reading = self._of_files(root, Inventory(listing.of_names(found)), lambda: listing.of_names(found), typed=True)
         if reading.format == "folder" and urls.scheme(url) == "file":
             raise ShardflowError(f"{url}: these are not tables or TARs; name their folder, or their --format")

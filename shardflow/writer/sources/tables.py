@@ -62,7 +62,8 @@ class Table(Source):
         dtype: str | None = None,
     ) -> None:
         self._context = context
-        self.urls = [url for pattern in patterns.expand(source, context.limits) for url in self._files(pattern)]
+        typed = patterns.expand(source, context.limits)
+        self.urls = [url for pattern in typed for url in patterns.named_by(context.storage, pattern)]
         self._partitions = _partitions(self.urls, context.root, self.text_cells)
         self._used: set[str] | None = None
         self.names, examples = _first_rows(itertools.islice(self.items(), _ROWS_FOR_NAMES))
@@ -121,10 +122,6 @@ class Table(Source):
     def _kinds(self) -> list[str]:
         """One of each run of files whose names differ only in numbers."""
         return list({shape(urls.split(url)[1]): url for url in self.urls}.values())
-
-    def _files(self, url: str) -> list[str]:
-        storage = self._context.storage
-        return list(patterns.glob(storage, url, shards_only=False)) if patterns.is_glob(storage, url) else [url]
 
     def _find(self, spec: Columns, field: str, several: bool = False) -> list[str]:
         table = urls.redact(self.urls[0])
