@@ -28,6 +28,7 @@ class Trainer(transformers.Trainer):
     """
 
     _training: TrainingBatches | None = None
+    _spare: TrainingBatches | None = None  # for callbacks and subclasses, once the Trainer has its own
     _trained_on: Loader | None = None
     _loaded: dict[str, Any] | None = None  # our part of the checkpoint
     _evaluation: EvaluationBatches | None = None
@@ -51,7 +52,14 @@ class Trainer(transformers.Trainer):
     def get_train_dataloader(self) -> Any:
         if not loaders.is_ours(self.train_dataset):
             return super().get_train_dataloader()
-        return self._training or self._training_batches()
+        return self._spare or self._training or self._training_batches()
+
+    def _prepare_for_training(self, *arguments: Any, **options: Any) -> Any:
+        prepared = super()._prepare_for_training(*arguments, **options)
+        if self._training:
+            self._spare = self._training.spare()
+            self.callback_handler.train_dataloader = self._spare
+        return prepared
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         if not loaders.is_ours(self.train_dataset):
@@ -66,6 +74,9 @@ class Trainer(transformers.Trainer):
         finally:
             self._training = None
             training.close()
+            if self._spare:
+                self._spare.close()
+                self._spare = None
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, TrainingBatches):

@@ -40,6 +40,10 @@ class TrainingBatches:
         self._iterator = iter(self.loader)
         return map(self._prepare, self._iterator)
 
+    def spare(self) -> "TrainingBatches":
+        """The same data from another loader, for whoever else reads it. A pass over this one would use up an epoch."""
+        return TrainingBatches(self.loader._with_pipeline(self.loader._pipe), self._prepare, self._accumulation)
+
     def begin_step(self, step: int) -> None:
         """The Trainer takes all of a step's batches at once, and may be told to save before it has trained on them."""
         self._step_begun = step, self.loader._cursor.position
@@ -60,7 +64,8 @@ class TrainingBatches:
             position = position.abandoned()
         elif self._step_begun and self._step_begun[0] == steps_done:
             position = self._step_begun[1]
-        has_ended = epoch_is_stopped or steps == self._steps_an_epoch()
+        has_run_out = bool(position.latest and position.latest.finished)
+        has_ended = epoch_is_stopped or has_run_out or steps == self._steps_an_epoch()
         return {
             "states": self.loader._states_for_all(position),
             "steps_an_epoch": self._steps_an_epoch(),

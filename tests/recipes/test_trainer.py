@@ -98,6 +98,32 @@ def test_a_resumed_run_is_the_unbroken_one(folder, tmp_path, name):
     check_resuming(folder, tmp_path, name)
 
 
+@pytest.mark.parametrize("event", ["on_train_begin", "on_epoch_begin", "on_step_end"])
+def test_a_callback_that_reads_the_training_data_changes_nothing(folder, tmp_path, event):
+    from transformers import TrainerCallback
+
+    def look(*_, train_dataloader, **__):
+        assert len(list(train_dataloader)) == len(train_dataloader) == 5
+        next(iter(train_dataloader))
+
+    callback = TrainerCallback()
+    setattr(callback, event, look)
+    expected, _ = train(loader(rows(folder), 8), tmp_path, num_train_epochs=3, save_strategy="no")
+    options = {"callbacks": [callback], "num_train_epochs": 3, "save_steps": 7}
+    assert train(loader(rows(folder), 8), tmp_path, **options)[0] == expected
+    rest, _ = train(loader(rows(folder), 8), tmp_path / "resumed", tmp_path / "checkpoint-7", **options)
+    assert rest == {step: batches for step, batches in expected.items() if step >= 7}
+
+
+def test_ignore_data_skip_does_not_repeat_a_finished_epoch_of_unknown_length(folder, tmp_path):
+    options = {"max_steps": 6, "save_strategy": "epoch"}
+    steps, _ = train(loader(rows(folder, False), 8), tmp_path, **options)
+    rest, _ = train(
+        loader(rows(folder, False), 8), tmp_path, tmp_path / "checkpoint-4", ignore_data_skip=True, **options
+    )
+    assert rest == {4: steps[4], 5: steps[5]}
+
+
 def evaluate(data, output, **options):
     """The loss, and the samples whose predictions were seen, with one of those."""
     seen = {}
