@@ -12,9 +12,10 @@ from shardflow.catalog import manifest, patterns, unfinished, view
 from shardflow.catalog.manifest import Entry, Manifest, read_manifest
 from shardflow.catalog.table import Listed, Shard
 from shardflow.errors import Denied, NotFound, ShardError
-from shardflow.limits import KiB, Limits
+from shardflow.limits import Limits
 from shardflow.storage import urls
 from shardflow.storage.backend import File
+from shardflow.storage.services.local import HEAD_BYTES
 from shardflow.storage.store import Storage
 
 log = logging.getLogger("shardflow")
@@ -23,7 +24,6 @@ log = logging.getLogger("shardflow")
 _LISTED, _ASKED = 10_000, 64
 _UNSEEN = File(None)
 _SEARCHED_FOLDERS = 100
-_HEAD_BYTES = 64 * KiB
 _MOST_HEADS = 1024  # each costs a read at the start
 
 
@@ -31,7 +31,7 @@ def hash_head(path: str) -> str:
     """Of a local file's first bytes; empty if they cannot be read."""
     try:
         with open(path, "rb") as file:
-            return digest(file.read(_HEAD_BYTES))
+            return digest(file.read(HEAD_BYTES))
     except OSError:
         return ""
 

@@ -133,7 +133,7 @@ class SegmentRunner:
         if self._trivial and self.resources.behind and self._output_bytes <= _SMALL_BYTES:
             most = _LARGEST_TASK  # cheaper, but they would hold the GIL against a busy loop
         if not self.program.shared and not self.resources.shared:
-            # What is pulled but not yet batched is saved by address. A task that is just one batch leaves nothing.
+            # What is pulled but not yet batched is saved by address. Tasks of one batch leave little.
             most = self._batch if self._fills_batches and CHUNK // 2 < self._batch <= CHUNK else CHUNK // 2
         if self._fills_batches and self._output_bytes >= LARGE_ROW:
             most = min(most, self._batch)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import shardflow as sf
-from tests.support.data import damage, numbered, numbered_tars
+from tests.support.data import damage, numbered, numbered_tars, write_tar
 from tests.support.servers import Files
 
 FIRST = "shard-000000.tar"
@@ -67,6 +67,29 @@ def test_a_streamed_local_shard_may_be_touched(tmp_path, caplog, pattern, cached
         os.utime(folder / FIRST, (time, time))
         assert len(list(pipe)) == 10
     assert "its time changed" in caplog.text
+
+
+@pytest.mark.parametrize("change", ["overwritten", "touched", "renamed over"])
+def test_a_streamed_local_shard_that_changes_while_it_is_open(tmp_path, change):
+    numbers = range(600)
+    path, other = (
+        write_tar(tmp_path / name, [(f"{i:06d}.bin", bytes(20_000)) for i in order])
+        for name, order in (("old.tar", numbers), ("new.tar", numbers[::-1]))
+    )
+    os.utime(path, (0, 0))
+    samples = iter(sf.Loader(sf.shards(path, index=False), workers=0, memory="4MiB"))
+    first = next(samples)
+    if change == "overwritten":
+        with open(path, "r+b") as file:
+            file.write(other.read_bytes())
+        with pytest.raises(sf.ShardflowError, match="the shard changed"):
+            list(samples)
+        return
+    if change == "touched":
+        path.touch()
+    else:
+        other.replace(path)
+    assert [int(sample["__key__"]) for sample in (first, *samples)] == list(numbers)
 
 
 def interrupt_write(folder, **options):

@@ -7,9 +7,11 @@ import stat
 from collections.abc import Iterator, Sequence
 
 from shardflow.errors import Denied, NotFound, StorageError
-from shardflow.storage.backend import Backend, Body, File, Retry, Transient
+from shardflow.limits import KiB
+from shardflow.storage.backend import Backend, Body, Changed, File, Retry, Transient
 from shardflow.storage.waiting import Watch
 
+HEAD_BYTES = 64 * KiB  # by these and its size, a file whose time has changed is known to have been only touched
 # What network and FUSE mounts report for a passing fault.
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
 
@@ -33,17 +35,36 @@ def _version(status: os.stat_result) -> str:
 class _File(Body):
     """An open file, or a named pipe."""
 
-    def __init__(self, path: str, start: int) -> None:
+    def __init__(self, path: str, start: int, is_long: bool) -> None:
+        """A long read looks out for the file being overwritten under it, as by `cp`."""
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self._head: bytes | None = None
         status = os.fstat(self._file.fileno())
-        if stat.S_ISREG(status.st_mode):
-            self.offset, self.size, self.version = self._file.seek(start), status.st_size, _version(status)
-        else:
+        self._seen_at = status.st_mtime_ns
+        if not stat.S_ISREG(status.st_mode):
             self.ranged = False
+            return
+        self.offset = self._file.seek(start)
+        self.size = status.st_size
+        self.version = _version(status)
+        if is_long:
+            self._head = self._read_head()
+
+    def _read_head(self) -> bytes:
+        return os.pread(self._file.fileno(), HEAD_BYTES, 0)
+
+    def _is_overwritten(self) -> bool:
+        status = os.fstat(self._file.fileno())
+        was_written = status.st_mtime_ns != self._seen_at
+        self._seen_at = status.st_mtime_ns
+        return status.st_size != self.size or (was_written and self._read_head() != self._head)
 
     def read(self, count: int, watch: Watch) -> bytes:
         with _translated():
-            return self._file.read(count)
+            data = self._file.read(count)
+            if self._head is not None and self._is_overwritten():
+                raise Changed
+        return data
 
     def close(self) -> None:
         self._file.close()
@@ -72,7 +93,7 @@ class Local(Backend):
 
     def open(self, url: str, start: int, end: int | None, version: str | None, watch: Watch) -> Body:
         with _translated():
-            return _File(url, start)
+            return _File(url, start, is_long=end is None)
 
     def list(self, folder: str, prefix: str, deep: bool, watch: Watch) -> dict[str, File]:
         found = {}
