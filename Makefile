@@ -10,7 +10,7 @@ GPU_PYTHON := $(BIN)/python
 GPU_NEEDS := .venv/.dev
 endif
 
-.PHONY: extension demo test test-gpu lint bench bench-gpu dist minio azurite
+.PHONY: extension demo test test-gpu lint docs bench bench-gpu dist minio azurite
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/.dev minio
 	$(BIN)/python -m tools.bench $(if $(PHOTOS),--photos "$(PHOTOS)") $(ARGS)
 
@@ -41,8 +44,9 @@ extension:
 	$(PYTHON) setup.py -q build_ext --inplace
 
 .venv/.core: $(SOURCES)
+	@echo "Installing torch and shardflow into .venv. This happens once, and can take minutes."
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0 -e .
+	$(BIN)/pip install torch==2.13.0 -e .
 	touch $@
 
 .venv/.dev: .venv/.core

@@ -88,6 +88,7 @@ def accelerate_webdataset(storage_options: dict[str, Any] | None = None) -> None
 
     It also affects names that were imported earlier, and DataLoader workers that start later. Samples and their
     order stay the same, but damage that `tarfile` passes over silently now reaches the handler.
+    `storage_options` are for the fsspec file system.
     """
     import webdataset
 

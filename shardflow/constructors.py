@@ -57,23 +57,33 @@ def shards(
     cache_size: int | str | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Pipeline:
-    """This rank's samples from WebDataset shards: dicts of "__key__", "__url__" and one `bytes` for each field.
+    """This rank's samples from WebDataset shards: dicts of `__key__`, `__url__` and one `bytes` for each field.
 
-    source: a folder, manifest, file, brace pattern, glob, "a::b", `pipe:` command, or a list of these.
-    index: "auto", True to insist on one, False to stream, or the URL of one kept elsewhere.
-    view: a folder that `sf.select` wrote; only its samples are read.
-    join: one or more side sets, from `sf.attach` or `sf.annotate`. A later one's field replaces an earlier one's.
-    growing: a state from before shards were appended loads; its epoch ends on the old shards.
-    rank, world_size: by default torch.distributed's, and then RANK and WORLD_SIZE.
-    uneven: how ranks get equal steps: "pad", "drop", "mask" (yields `(batch, valid)`), or "keep" to give that up.
-    errors: "raise", "skip" or "replace" bad samples, up to `max_errors`: a count, or a share of those read.
-    fields: keep only these. Large members of other fields stay unread.
-    missing: "skip" goes on without shards that do not exist.
-    verify: check each sample's checksum.
-    block_size, window_size: bytes in one read, and bytes shuffled together (256 MiB). They decide the order.
-    storage_options: passed to the fsspec file system.
-    retry_deadline: seconds for which a read is retried without progress.
-    cache_dir, cache_size: a disk cache (32 GiB) that the node's ranks share.
+        pipe = sf.shards("s3://bucket/train").shuffle().decode().batch(64)
+
+    Args:
+        source: A folder, manifest, file, brace pattern, glob, "a::b", `pipe:` command, or a list of these.
+        seed: Decides the shuffles and the random decoders' draws. Give every rank the same.
+        index: "auto", True to insist on an index, False to stream, or the URL of an index that is kept elsewhere.
+        view: A folder that `select` wrote. Only its samples are read.
+        join: One or more side sets, from `attach` or `annotate`. A later one's field replaces an earlier one's.
+        growing: Whether a state from before shards were appended may load. Its epoch ends on the old shards.
+        rank: By default that of torch.distributed, or else the variable `RANK`.
+        world_size: The number of ranks, which is found in the same way.
+        uneven: How ranks get equal steps: "pad", "drop", "mask" (yields `(batch, valid)`), or "keep" to give that up.
+        errors: Whether to "raise" for a bad sample, "skip" it or "replace" it.
+        max_errors: How many may be skipped or replaced: a count, or a share of those read.
+        fields: Keep only these. Large members of other fields stay unread.
+        missing: "skip" goes on without shards that do not exist.
+        verify: Whether to check each sample's checksum.
+        block_size: The bytes in one read. It is part of the order.
+        window_size: The bytes that are shuffled together, which are part of the order too. By default 256 MiB, divided
+            among the sources of a mix that is not exact.
+        storage_options: For the fsspec file system, such as `{"endpoint_url": ...}`.
+        retry_deadline: The seconds for which a read is retried without progress.
+        cache_dir: A folder for a disk cache, which the node's ranks can share.
+        cache_size: The most that it holds, by default 32 GiB.
+        limits: The sizes past which input is refused.
     """
     options = Options(seed, rank, world_size, uneven, errors, max_errors)
     block_bytes = parse_size(block_size, "block_size")
@@ -135,16 +145,21 @@ def tokens(
     cache_size: int | str | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Pipeline:
-    """This rank's rows of a token set: dicts of "input_ids", its other fields, "position_ids" and "segment_ids".
+    """This rank's rows of a token set: dicts of `input_ids`, the set's other fields, `position_ids` and `segment_ids`.
 
-    overflow: "split" cuts the documents anywhere, and "fit" keeps them whole.
-    too_long: with "fit", a document that is longer than a row is "split", or left out by "drop" or "truncate".
-    overlap: the tokens at a row's end with which the next one starts.
-    fields: make only these. "labels" are the tokens themselves, if the set has none.
-    pad: the token of padding, or a dict with a value for some fields. "labels" get -100, and others 0.
-    tokenizer: a name for the set's tokenizer, so that it mixes with others of that name.
+        pipe = sf.tokens("tokens/web", 2048).shuffle().batch(8, collate=sf.packed_collate())
 
-    The other options are those of `shards`.
+    The options that are not listed here are those of `shards`.
+
+    Args:
+        source: What `tokenize` wrote.
+        length: The tokens in a row.
+        overflow: "split" cuts the documents anywhere, and "fit" keeps them whole.
+        too_long: With "fit", whether to "split", "drop" or "truncate" a document that is longer than a row.
+        overlap: How many tokens of a row's end the next row starts with.
+        fields: Make only these. `labels` are the tokens themselves, if the set has none.
+        pad: The token of padding, or a dict with a value for some fields. `labels` get -100, and others 0.
+        tokenizer: A name for the set's tokenizer, so that it mixes with other sets of that name.
     """
     options = Options(seed, rank, world_size, uneven, errors, max_errors)
     layout = RowLayout(
@@ -190,10 +205,16 @@ def from_dataset(
     max_errors: int | float = 0.05,
     batched: bool = False,
 ) -> Pipeline:
-    """This rank's items of any object with `__len__` and `__getitem__`. `errors` covers what `__getitem__` raises.
+    """This rank's items of a map-style dataset, with the same splitting, stages and resuming as shards have.
 
-    batched: fetch many at once with `__getitems__`. Which come together depends on timing, so each sample must be what
-        `__getitem__` gives, and not be padded to the others' length, say.
+    The options that are not listed here are those of `shards`.
+
+    Args:
+        dataset: Any object with `__len__` and `__getitem__`. A saved state knows it by its length alone.
+        errors: As for `shards`, and it covers what `__getitem__` raises.
+        batched: Fetch many items at once with `__getitems__`. Which come together depends on timing, so each must be
+            what `__getitem__` gives, and not be padded to the others' length, say. A worker process goes back to
+            `__getitem__` once that has drawn a random number, since each item has its own seed.
     """
     if not is_map_style(dataset) or isinstance(dataset, (str, bytes)):
         raise TypeError(f"from_dataset needs an object with __len__ and __getitem__, not a {type(dataset).__name__}")
@@ -212,14 +233,18 @@ def mix(
     schedule: Mapping[int, Mapping[str, float]] | None = None,
     max_epochs: float | Mapping[str, float] | None = None,
 ) -> Pipeline:
-    """A blend. Each item comes from a source drawn by weight (equal by default), and each source repeats.
+    """A blend of pipelines. Each item comes from one of them, by weight, and each of them repeats.
 
-    exact: over all ranks, each source stays within a few items of its share, and a fixed count stays fixed.
-    schedule: `{items: weights}` changes the weights at that many items, counted over all ranks. Implies `exact`.
-    max_epochs: a source retires after that many, and the mix ends when all have. One number, or a dict by name.
-        Implies `exact`.
+        blend = sf.mix({"web": web, "code": code}, {"web": 3, "code": 1}, exact=True)
 
-    States are kept by name, so at a restart weights may change and sources may be added.
+    Args:
+        sources: The pipelines by name. States are kept by name, so at a restart sources may be added.
+        weights: By name, and equal by default. They may change at a restart.
+        seed: Decides which source comes when.
+        exact: Keep each source within a few items of its share over all ranks, and keep a known length known.
+        schedule: `{items: weights}` changes the weights at that many items, counted over all ranks. Implies `exact`.
+        max_epochs: A source retires after that many, and the mix ends when all have. One number, or a dict by name.
+            Implies `exact`.
     """
     if (
         not isinstance(sources, Mapping)

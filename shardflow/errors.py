@@ -24,7 +24,7 @@ logging.getLogger("shardflow").addFilter(_escape_record)
 
 
 class ShardflowError(Exception):
-    """The base of every error about data, storage or state."""
+    """The base of every error about data, storage or state. A wrong argument raises ValueError or TypeError."""
 
     def __init__(self, *args: object) -> None:
         if args and isinstance(args[0], str):

@@ -50,25 +50,27 @@ _MOST_LANES = 65_536
 class Loader:
     """Runs a pipeline ahead of the training loop. Each `for` over it is one epoch.
 
-        loader = sf.Loader(pipe, device="cuda")
+        loader = sf.Loader(pipe, device="auto")
         for epoch in range(loader.epoch, 90):
             for images, labels in loader:
                 ...
 
-    workers: threads or processes for the per-item stages; "auto" is this rank's share of the cores, 0 runs in line.
-    mode: "thread", "process", or "auto": processes for stages with your own code, threads for built-in ones.
-    device: where tensors are copied, ahead of the loop. "auto" is the GPU that `torch.cuda.set_device` chose, or
-        else the local rank's, or else the CPU.
-    normalize: an `sf.image.Normalize`, applied on the device.
-    steps_per_epoch: cut the endless stream into passes of this many batches.
-    lanes: deal the data to this many lanes, however many ranks there are. If the global batch (ranks x batch size x
-        accumulation steps) is a multiple of it, each global batch is the same at any world size.
-    same_shards: with `lanes`, each keeps to the same shards in every epoch, so that a node caches only its share.
-    prefetch: finished batches kept ready; "auto" is 8, or up to 64 light ones.
-    memory: the budget for samples being read, worked on and queued.
-    io_threads: ranged reads at once; "auto" is 32, or for local files, one for each core.
-    timeout: seconds to wait for a batch before raising an error that names the stuck stage.
-    rank_timeout: seconds to wait for other ranks, where they must agree on the end of a pass.
+    Args:
+        pipe: The pipeline.
+        workers: Threads or processes for the per-item stages. "auto" is this rank's share of the cores, and 0 runs them
+            in the loop's own thread.
+        mode: "thread", "process", or "auto": processes for stages with your own code, and threads for built-in ones.
+        device: Where tensors are copied, ahead of the loop. "auto" is this rank's GPU, or else the CPU.
+        normalize: An `sf.image.Normalize`, which is applied on the device.
+        steps_per_epoch: Repeat the pipeline without end, and cut that into epochs of this many batches.
+        lanes: Deal the data into this many parts, however many ranks there are. If the global batch (ranks x batch size
+            x accumulation steps) is a multiple of it, each global batch is the same on any number of ranks.
+        same_shards: With `lanes`, keep each on the same shards in every epoch, so that a node caches only its share.
+        prefetch: The finished batches that are kept ready. "auto" is 8, or up to 64 light ones.
+        memory: The budget for samples that are being read, worked on and queued.
+        io_threads: The reads at once. "auto" is 32, or for local files one for each core.
+        timeout: The seconds to wait for a batch, before an error that names the stuck stage.
+        rank_timeout: The seconds to wait for other ranks, where they must agree on the end of an epoch.
     """
 
     def __init__(
@@ -179,7 +181,7 @@ class Loader:
         self.close()
 
     def close(self) -> None:
-        """End all threads and processes. The position is kept, and iterating starts them again."""
+        """End all threads and processes, as leaving a `with` block does. Iterating again goes on from the position."""
         self._cursor.move(self._cursor.position.closed())
         self._cursor.close()
         self._locator = None
@@ -225,9 +227,9 @@ class Loader:
         self._cursor.move(position.at_epoch(epoch, self._fixed_steps))
 
     def skip(self, batches: int) -> None:
-        """Move on by this many batches, into later epochs if need be.
+        """Move on by this many `batches`, into later epochs if need be.
 
-        Where the count is fixed, nothing is read. Otherwise they are made and thrown away, so call it on all ranks.
+        With a known length, nothing is read. Otherwise they are made and thrown away, so call it on all ranks.
         """
         batches = check_int(batches, "batches", 0)
         if not self._program.counted[-1]:
@@ -246,8 +248,10 @@ class Loader:
     def locate(self, step: int | None = None, epoch: int | None = None) -> list[Located]:
         """The `key`, `url` and `source` of each sample in one of this rank's batches. The loader does not move.
 
-        With no argument, that is the last batch handed out. With a `step` (from 0), the count must be fixed, and only
-        indexes are read. `epoch` is by default that of the loop that is running or was broken off, or else the next.
+        Args:
+            step: From 0. It needs a pipeline of known length, and only indexes are read. By default the last batch
+                handed out, for any pipeline.
+            epoch: By default that of the loop that is running or was broken off, or else the next.
         """
         if step is None:
             if epoch is not None:
@@ -359,7 +363,7 @@ class Loader:
         return self._gather(own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Go on at the next batch. Takes one rank's state or a list of all, and refuses what does not fit."""
+        """Go on at the next batch. `state_dict` is one rank's state or a list of all. What does not fit is refused."""
         saved, program = saving.parse(state_dict, self._program, bool(self._steps))
         layout = self._program.options.layout()
         position = restore(saved, program, layout)
@@ -380,7 +384,7 @@ class Loader:
 
     @property
     def failures(self) -> list[Failure]:
-        """The latest 10,000 samples that were skipped or replaced, each with `shard`, `key`, `field` and `cause`."""
+        """The latest 10,000 skipped or replaced samples, each with `shard`, `key`, `field`, `cause` and `offset`."""
         return list(self._cursor.record.failures)
 
 

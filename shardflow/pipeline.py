@@ -51,11 +51,14 @@ def _policy(errors: str | None) -> str | None:
 
 
 class Pipeline(torch.utils.data.IterableDataset[Any]):
-    """A frozen description of a stream. Each stage method returns a new pipeline; `sf.Loader` runs one.
+    """A frozen description of a stream, and a torch `IterableDataset`. Each stage method returns a new pipeline.
 
-    A stage's own `errors=` ("raise", "skip" or "replace") overrides the source's, and also covers exceptions in
-    your function. With `rng=True` the function gets a second argument: a NumPy generator seeded for that item.
-    Wherever a field is named, "jpg;png" means the first one present.
+    `shards`, `tokens`, `from_dataset` and `mix` make one, and a `Loader` runs it. Wherever a field is named, "jpg;png"
+    means the first one present. Many stages take these two options:
+
+    `errors` is "raise", "skip" or "replace". It overrides the source's, and also covers exceptions in your function.
+
+    `rng=True` gives your function a second argument: a NumPy generator that is seeded for that item.
     """
 
     def __init__(self, recipe: Recipe, text: str, epochs: SharedEpoch | None = None) -> None:
@@ -163,12 +166,17 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         errors: str | None = None,
         **decoders: Any,
     ) -> "Pipeline":
-        """Decode fields by their extension. Images become uint8 RGB tensors, CHW; unknown fields stay bytes.
+        """Decode fields by their extension. Images become uint8 RGB tensors, CHW, and unknown fields stay bytes.
 
-        `decode(jpg=...)` gives a field its own decoder: one from `sf.image`, a function of the bytes, an extension to
-        decode it as, or None to leave it. `only` limits the rest. Positional arguments are dicts of such decoders,
-        or webdataset's handlers and image specs. A pattern such as "*.jpg" names any number of fields. After `batch`,
-        `bucket` or `pack_samples`, it decodes the samples of each batch.
+        After `batch`, `bucket` or `pack_samples`, it decodes the samples of each batch.
+
+        Args:
+            *handlers: Dicts of decoders by field, or webdataset's handlers and image specs. A pattern such as "*.jpg"
+                names any number of fields.
+            only: Of the fields that have no decoder of their own, decode only these.
+            allow_pickle: Unpickle fields that need it. That can run code, so the data must be trusted.
+            **decoders: A field's own decoder: one from `sf.image`, `sf.video` or `sf.audio`, a function of the bytes,
+                an extension to decode it as, or None to leave it.
         """
         earlier = all_operations(self._recipe)
         renames = (operation.names for operation in earlier if isinstance(operation, Rename))
@@ -196,22 +204,28 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     def map_dict(
         self, functions: Mapping[str, Any] | None = None, /, *, errors: str | None = None, **named: Any
     ) -> "Pipeline":
-        """Replace each named field by its function of it: `map_dict(txt=tokenize)`."""
+        """Replace each named field by its function of it: `map_dict(txt=tokenize)`.
+
+        The dict `functions` serves for names such as "jpg;png".
+        """
         every = {field: _function(fn, "map_dict") for field, fn in {**(functions or {}), **named}.items()}
         return self._then(MapDict(every, _policy(errors)))
 
     def filter(self, fn: Callable[..., Any], *, rng: bool = False, errors: str | None = None) -> "Pipeline":
-        """Keep the items for which `fn(item)` is true. The count then depends on the data."""
+        """Keep the items for which `fn(item)` is true. The pipeline's length is then unknown."""
         return self._then(Filter(_function(fn, "filter"), _policy(errors), rng))
 
     def flat_map(self, fn: Callable[..., Iterable[Any]], *, rng: bool = False, errors: str | None = None) -> "Pipeline":
-        """Replace each item by all those of `fn(item)`, a list or generator. The count then depends on the data."""
+        """Replace each item by all those of `fn(item)`, a list or generator. The pipeline's length is then unknown."""
         return self._then(Expand(_function(fn, "flat_map"), _policy(errors), rng))
 
     def rename(
         self, names: Mapping[str, str] | None = None, /, *, keep: bool = True, errors: str | None = None, **named: str
     ) -> "Pipeline":
-        """Give fields new names: `rename(image="jpg;png")`. With `keep=False`, the others are left out."""
+        """Give fields new names: `rename(image="jpg;png")`, or with the dict `names`.
+
+        With `keep=False`, the other fields are left out.
+        """
         every = {**(names or {}), **named}
         if not all(isinstance(old, str) for old in every.values()):
             raise TypeError(f'rename takes new="old" pairs of field names, not {every}')
@@ -224,7 +238,10 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         return self._then(ToTuple(tuple(fields[0].split()) if len(fields) == 1 else fields, _policy(errors)))
 
     def batch(self, n: int, drop_last: bool = False, collate: Callable[[list[Any]], Any] | None = None) -> "Pipeline":
-        """Collate n items at a time, as torch does, except that tuples stay tuples and decoded JSON stays a list."""
+        """Collate `n` items at a time, as torch does, except that tuples stay tuples and decoded JSON stays a list.
+
+        `drop_last` leaves out a shorter last batch. `collate` is a function that makes a batch from a list of items.
+        """
         step = Batch(check_int(n, "the batch size"), one_of(drop_last, "drop_last", (False, True)))
         if isinstance(collate, packed_collate) and lacks_segments(self._recipe):
             raise ValueError('packed_collate needs "segment_ids", to tell documents from padding; add them to fields=')
@@ -245,14 +262,14 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         return self._then(Take(check_int(n, "take's count")), f"take({n})")
 
     def repeat(self, times: int | None = None) -> "Pipeline":
-        """Run through that many epochs in one pass, or for ever."""
+        """Run through the data that many `times` in one pass, or for ever."""
         return self._then(Repeat(times if times is None else check_int(times, "times")), f"repeat({times or ''})")
 
     def split(self, *shares: float, salt: str = "") -> tuple["Pipeline", ...]:
-        """Divide samples by a hash of their key: `train, val = pipe.split(0.99, 0.01)`.
+        """Divide samples by a hash of their key, into these `shares`: `train, val = pipe.split(0.99, 0.01)`.
 
-        A key stays in its part whatever the seed, the sharding or the other data. Each part reads all shards, and
-        its count depends on the data, so put this before `decode`.
+        A key stays in its part whatever the seed, the sharding or the other data. Another `salt` gives an independent
+        split. Each part reads all shards and has an unknown length, so put this before `decode`.
         """
         if len(shares) < 2 or min(shares) <= 0 or not math.isclose(sum(shares), 1):
             raise ValueError(f"split takes two or more positive shares that add up to 1, not {shares}")
@@ -272,12 +289,17 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         pad: Pad = 0,
         too_long: str = "split",
     ) -> "Pipeline":
-        """Pack token sequences into dicts of int64 rows: `field`, "position_ids" and "segment_ids".
+        """Pack token sequences into dicts of int64 rows: `field`, `position_ids` and `segment_ids`.
 
-        `field` may list several of one length, the tokens first. Without it, items are sequences or have one field.
-        `eos` is appended to each document. "split" concatenates them and cuts anywhere. "fit" fills each row with
-        whole documents out of the next `buffer` (256); one that is longer than a row is `too_long`: "split", "drop"
-        or "truncate". Padding has segment 0 and the token `pad`, which may be a dict with a value for some fields.
+        Args:
+            length: The tokens in a row.
+            field: One field, or several of one length, the tokens first. Without it, items are sequences or have one
+                field.
+            eos: A token that is appended to each document.
+            overflow: "split" lays the documents end to end and cuts anywhere. "fit" fills each row with whole ones.
+            buffer: With "fit", the documents to choose among, by default 256.
+            pad: The token of padding, or a dict with a value for some fields. Padding has segment 0.
+            too_long: With "fit", whether to "split", "drop" or "truncate" a document that is longer than a row.
         """
         fit = check_overflow(overflow, too_long)
         if buffer is not None and not fit:
@@ -330,10 +352,17 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     ) -> "Pipeline":
         """Batch items that are alike: of similar `cost(item)`, or with equal `key(item)`, or both.
 
-        A batch is full at `size` items, or when its count times its largest cost would pass `budget`. Once `buffer`
-        items wait, the fullest bucket goes early. `cost` and `key` run in the training process, so keep them cheap,
-        and put `decode` after this stage. With `sync`, all ranks draw the same bucket at a step where they can.
-        `key` may be an `sf.image.AspectBuckets`.
+        `cost` and `key` run in the training process, so keep them cheap, and put `decode` after this stage.
+
+        Args:
+            cost: Gives an item's length, in any unit.
+            budget: A batch is full when its count times its largest cost would pass this.
+            key: Gives any label. It may also be an `sf.image.AspectBuckets`.
+            size: A batch is full at this many items.
+            buffer: Once this many items wait, the fullest bucket goes early.
+            drop_last: Leave out what still waits at the end.
+            collate: As for `batch`.
+            sync: All ranks draw the same bucket at a step where they can.
         """
         if not (cost or key) or (budget is None and size is None) or not (budget is None or (cost and budget > 0)):
             raise ValueError("bucket needs cost= or key=, and size= or (with cost) a positive budget=")

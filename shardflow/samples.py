@@ -22,14 +22,18 @@ from shardflow.storage.store import RETRY_DEADLINE
 
 
 class Samples(torch.utils.data.Dataset[Any]):
-    """Samples by position or by key, each with one ranged read. It works with torch's samplers.
+    """Samples by position or by key, each with one ranged read. It has `len()` and `in`, and suits torch's samplers.
 
         samples = sf.Samples("s3://bucket/val", decode=True)
         samples[0], samples["cat/001"], len(samples)
 
-    `decode` is True to decode by extension, or a dict of decoders by field as for `Pipeline.decode`. Random crops
-    draw on torch's generator, as torchvision's do. `transform` is then applied to each sample. The other options are
-    those of `sf.shards`. Under a view with weights it holds the copies of epoch 0.
+    The first look-up by key reads every index, and keeps 16 bytes a sample. Under a view with weights, it holds the
+    copies of epoch 0. The options that are not listed here are those of `shards`.
+
+    Args:
+        decode: True to decode by extension, or a dict of decoders by field as for `Pipeline.decode`. Random crops draw
+            on torch's generator, as torchvision's do.
+        transform: A function that is then applied to each sample.
     """
 
     def __init__(

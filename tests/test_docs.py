@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its reference is complete."""
+"""The manual's code runs, it builds as a site, and its reference is complete."""
 
 import inspect
 import os
@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import shardflow as sf
-from shardflow.archive.zstandard import zstd
 from tests.support.data import jpeg, numbered, numbered_tars, picture
-from tests.support.docs import blocks
+from tests.support.docs import code
 from tests.support.media import video
 from tests.support.minio import ROOT
 from tests.support.ranks import python, run
@@ -21,6 +20,7 @@ from tests.support.trees import files, lines, parquet, tree
 from tests.support.views import key, write_table
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
+GUIDES = [f"docs/guides/{path.name}" for path in sorted((ROOT / "docs/guides").glob("*.md"))]
 
 
 @pytest.fixture(scope="module")
@@ -47,18 +47,12 @@ def workplace(tmp_path_factory, minio):
     tokenizer_folder(root / "model")
     corpus = {
         "web/0.parquet": parquet(text=list(map(text, range(200)))),
-        "code.jsonl.zst": zstd.compress(lines(*({"content": f"print({i})"} for i in range(200)))),
         "chats.jsonl": lines(*({"prompt": text(i, 3), "answer": text(i)} for i in range(40))),
     }
     tree(root / "corpus", corpus)
-    (root / "duplicates.txt").write_text("000020\n")
     (root / "iris.csv").write_text("5.1,3.5,1.4,0.2,setosa\n7.0,3.2,4.7,1.4,versicolor\n")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return {"cwd": root, "env": os.environ | {"AWS_ENDPOINT_URL": minio.endpoint, "PATH": path}}
-
-
-def code(page, language):
-    return "\n".join(text for kind, title, text in blocks(page) if kind == language and not title)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page, "python") or code(page, "sh")])
@@ -67,30 +61,52 @@ def test_code_blocks_run(page, workplace):
     assert "Traceback" not in python("-c", code(page, "python"), **workplace).stderr
 
 
-def headings(path):
-    """As in their anchors, which leave out punctuation."""
-    return re.sub("[,:']", "", path.read_text().lower())
+def test_the_site_builds_with_every_public_name(tmp_path):
+    """That also checks the links between its pages, and the docstrings' arguments."""
+    python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
+    reference = (tmp_path / "api/index.html").read_text()
+    assert [name for name in public_callables() if f'id="{name}"' not in reference] == []
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", (ROOT / page).read_text()):
-        path = (ROOT / page).parent / target
-        assert path.exists() and (not anchor or f"# {anchor.replace('-', ' ')}\n" in headings(path))
+def test_the_readme_links_lead_somewhere():
+    for target in re.findall(r"\]\(([\w./-]+)[#)]", (ROOT / "README.md").read_text()):
+        assert (ROOT / target).exists()
+
+
+@pytest.mark.parametrize("page", PAGES + GUIDES)
+def test_named_files_exist(page):
+    for name in re.findall(r"`((?:examples|docker|tests|tools)/[\w./-]+)`", (ROOT / page).read_text()):
+        assert (ROOT / name).exists()
 
 
 def public_callables():
-    for owner in (sf, sf.image, sf.video, sf.audio, sf.compat):
-        for value in (getattr(owner, name) for name in owner.__all__):
-            members = vars(value).items() if inspect.isclass(value) and owner is sf else ()
-            yield from (member for name, member in members if inspect.isfunction(member) and not name.startswith("_"))
-            if callable(value) and value not in (sf.Pipeline, sf.ShardflowError):
-                yield value
+    found = {}
+    for module in (sf, sf.image, sf.video, sf.audio, sf.compat):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if callable(value):
+                found[f"{module.__name__}.{name}"] = value
+            members = vars(value) if inspect.isclass(value) and module is sf else {}
+            for member, method in members.items():
+                if inspect.isfunction(method) and not member.startswith("_"):
+                    found[f"shardflow.{name}.{member}"] = method
+    return found
 
 
-def test_the_reference_has_every_public_name_and_argument():
-    reference = (ROOT / "docs/api.md").read_text()
-    for function in public_callables():
-        wanted = set(inspect.signature(function).parameters) - {"self"}
-        entries = re.findall(rf"`[\w.]*\b{function.__name__}\((.*?)\)`", reference, re.S)
-        assert any(wanted <= set(re.findall(r"\w+", entry)) for entry in entries), function
+def description(function):
+    """Its docstring, with those to which it refers for its other options."""
+    text = inspect.getdoc(function)
+    others = re.search(r"those\s+of\s+`(\w+)`(?:\s+and\s+`(\w+)`)?", text)
+    for name in filter(None, others.groups() if others else ()):
+        text += description(getattr(sf, name, None) or getattr(sf.image, name))
+    return text
+
+
+def test_the_docstrings_name_every_argument():
+    unnamed = {}
+    for name, function in public_callables().items():
+        if function not in (sf.Pipeline, sf.ShardflowError):
+            arguments = set(inspect.signature(function).parameters) - {"self"}
+            shared = {"errors", "rng"} if name.startswith("shardflow.Pipeline.") else set()  # the class has these
+            unnamed[name] = arguments - shared - set(re.findall(r"\w+", description(function)))
+    assert {name: arguments for name, arguments in unnamed.items() if arguments} == {}

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardflow.annotating.annotator import Annotator
 from shardflow.catalog.dataset import Location
-from shardflow.derived.side_jobs import Attached, check_replacing, jobs_for
+from shardflow.derived.side_jobs import Attached, check_replacing, jobs_for, summarize
 from shardflow.errors import ShardflowError
 from shardflow.graph.recipe import Grouped, Recipe, Shuffle, group_layout
 from shardflow.graph.segment import Stage
@@ -49,14 +49,19 @@ def annotate(
 ) -> Attached:
     """Write a side set to the folder `dest`, by calling `fn` on each batch of `pipe`, for `sf.shards(join=dest)`.
 
-    `fn` returns a dict from field names to one value for each sample of the batch. It sees each sample once, in the
-    stored order. A sample that is bad, filtered out, outside the view or given None has no value. Ranks and parts
-    share the shards, and after a kill the same call goes on from the finished ones, at any world size.
+        sf.annotate(images.batch(64), "sides/latents", lambda batch: {"latent.npy": vae(batch["jpg"])}, device="auto")
 
-    device, options: as for `sf.Loader`.
-    part: (i, n) writes every n-th shard. The last part or rank to end writes the manifest.
-    append: keep what another `fn` made for the source's old shards, and write only for its new ones.
-    storage_options: for `dest`; by default those of the source.
+    `fn` runs in the calling process, and sees each sample once, in the stored order. Ranks and parts share the shards.
+    After a kill the same call goes on from the finished ones, on any number of ranks.
+
+    Args:
+        fn: Returns a dict from field names to a tensor, array or list, with one value for each sample of the batch.
+        device: As for `Loader`.
+        part: `(i, n)` writes every n-th shard. The last part or rank to end writes the manifest.
+        append: Keep what another `fn` made for the source's old shards, and write only for its new ones.
+        overwrite: Start afresh, whatever `dest` holds.
+        storage_options: For `dest`, and by default those of the source.
+        **options: The Loader's `workers`, `mode`, `normalize`, `prefetch`, `memory`, `io_threads` and `timeout`.
     """
     if not isinstance(pipe, Pipeline) or not callable(fn):
         raise TypeError("annotate takes a batched Pipeline, a folder and a function")
@@ -93,7 +98,7 @@ def annotate(
         manifest = side_set.finish()
     if together and not manifest:
         manifest = side_set.finish()
-    return Attached.of(manifest, written)
+    return summarize(manifest, written)
 
 
 def _in_stored_order(recipe: Recipe) -> Recipe:

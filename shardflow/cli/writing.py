@@ -214,10 +214,10 @@ def merge(
     """
     from shardflow.storage.store import Storage
     from shardflow.writer import indexing
-    from shardflow.writer.tokens.tokenize import Tokenized
+    from shardflow.writer.tokens.tokenize import count_tokens
 
     entries = indexing.merge(dest, Storage(common.storage_options(endpoint, profile, anonymous))).shards
     if entries and all("tokens" in entry for entry in entries):
-        print(f"merged {common.describe_tokens(Tokenized.of(entries))}")
+        print(f"merged {common.describe_tokens(count_tokens(entries))}")
         return
     _report("merged", sum(e["samples"] for e in entries), len(entries), sum(e["size"] for e in entries))

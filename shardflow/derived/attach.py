@@ -17,7 +17,7 @@ from shardflow.catalog.reader import Reader
 from shardflow.catalog.tokens.format import refuse_token_set
 from shardflow.derived.database import Database, Stored
 from shardflow.derived.matching import Matcher, Matches
-from shardflow.derived.side_jobs import Attached, check_replacing, jobs_for
+from shardflow.derived.side_jobs import Attached, check_replacing, jobs_for, summarize
 from shardflow.derived.side_values import Convert, Fields, Values, open_values
 from shardflow.errors import ShardflowError
 from shardflow.limits import DEFAULT_LIMITS, Limits, check_int, one_of, parse_size
@@ -60,15 +60,21 @@ def attach(
 ) -> Attached:
     """Write a side set to the folder `dest`: new fields for the samples of `source`, for `sf.shards(join=dest)`.
 
-    side: tables or shards, in any order. After a kill, the same call goes on from the finished shards.
-    on: a table's column of keys. `digits` pads shorter ones with zeros, so that 17 matches "000000017".
-    fields: from each new field to its column, or to its field in the shards. By default all, under their own names.
-    missing: "keep" leaves a sample without the fields that `side` does not have for it.
-    view: only this view's samples get values.
-    part: (i, n) writes every n-th shard. The last part to end writes the manifest.
-    append: keep what other input made for the source's old shards, and write only for its new ones.
-    memory: for matching the keys; beyond that it uses TMPDIR, where the values wait too.
-    format, options: for `side`, as in `sf.write`.
+        sf.attach("shards/laion", "sides/captions", "recaptions.parquet", fields={"txt": "caption"})
+
+    After a kill, the same call goes on from the finished shards. The options that are not listed here are those of
+    `select` and `write`.
+
+    Args:
+        side: Tables or shards, in any order.
+        fields: From each new field to its column, or to its field in the shards. By default all, under their own names.
+        missing: With "raise", every sample must get every field. With "keep", those with no row or an empty cell go
+            without. In a CSV file, empty text is still text.
+        view: Only this view's samples get values.
+        part: `(i, n)` writes every n-th shard. The last part to end writes the manifest.
+        append: Keep what other input made for the source's old shards, and write only for its new ones.
+        memory: For matching the keys, however many there are. The values wait in `TMPDIR`, which needs room for all.
+        **options: How to read a table: `header`, `delimiter`, `quoting`, `encoding`, `dtype` and `labels`.
     """
     keeps = one_of(missing, "missing", ("raise", "keep")) == "keep"
     check_replacing(append, overwrite, shared=bool(check_part(part)))
@@ -100,7 +106,7 @@ def attach(
     # The shards that `append` keeps were matched to other input, so their keys are not looked for in this.
     waiting, kept = (list(own), []) if overwrite else side_set.survey(own, jobs, append)
     if not waiting:
-        done = Attached.of(side_set.finish(), [])
+        done = summarize(side_set.finish(), [])
         if done.missing and not (keeps or kept or view):
             raise ShardflowError(f"{values.name}: it has nothing for {done.missing:,} samples. {_KEEP}")
         return done
@@ -114,7 +120,7 @@ def attach(
         side_set.begin()
         writer = _WriteShard(shards, context.dest, path, values.convert, values.name, keeps)
         written = _write(writer, places, waiting, jobs, workers)
-    return Attached.of(side_set.finish(), written, matches)
+    return summarize(side_set.finish(), written, matches)
 
 
 def _has_labels(shards: ShardSet) -> bool:

@@ -29,11 +29,18 @@ Keys = Location | Iterable[str | int]
 
 
 class Selected(NamedTuple):
-    """What `select` chose. `matches` has the counts of keys for "table", "keys" and "exclude", where given."""
+    """What `select` chose.
+
+    Attributes:
+        samples: Those chosen.
+        of: Those of the source.
+        epoch: The samples in an epoch, with each copy counted.
+        matches: The counts of keys for "table", "keys" and "exclude", where those were given.
+    """
 
     samples: int
     of: int
-    epoch: int  # the samples in an epoch, each copy counted
+    epoch: int
     matches: dict[str, Matches]
 
 
@@ -64,15 +71,31 @@ def select(
 ) -> Selected:
     """Write a view of `source` to the folder `dest`: which samples to read, and how often. Conditions combine.
 
-    where, weight: SQL over `table`, whose column `on` has the keys. With no table, over each sample's `key`, `cls`
-        and the members of its `json`, which may come from the side sets in `join`.
-    keys, exclude: a list of keys, a text file with one on each line, or a table with the column `on`.
-    fraction: this share of the samples that remain, drawn with `seed`.
-    balance: a column whose values get equal shares of the epoch, which keeps its length.
-    digits: pad shorter keys of tables and lists with zeros, so that 17 matches "000000017".
-    errors: "skip" leaves out samples whose own metadata cannot be read.
-    memory: for the query; beyond that it uses TMPDIR.
-    format, options: for `table`, as in `sf.write`.
+        sf.select("shards/laion", "views/pretty", where="aesthetic > 6", table="shards/laion/*.parquet")
+
+    The options that are not listed here are those of `shards`.
+
+    Args:
+        where: A DuckDB expression that is true for the samples to keep.
+        table: What the SQL runs over: Parquet, CSV or JSON Lines files, a pattern or a folder, local or remote. Samples
+            with no row are left out. By default it runs over each sample's `key`, its `cls` and the members of its
+            `json`.
+        on: The column that has the keys.
+        keys: Keep only these: a list, a text file with a key on each line, or a table with the column `on`.
+        exclude: Keep none of these, which are given in the same ways.
+        fraction: Keep exactly this share of the samples that remain, spread evenly over the shards.
+        weight: SQL for how often a sample comes in an epoch. 0 leaves it out, and 2.5 gives it two or three times.
+        balance: A column whose values get equal shares of the epoch, which keeps its length. Within a value, weights
+            keep their ratios.
+        seed: Decides the `fraction`.
+        digits: Pad shorter keys of tables and lists with zeros, so that 17 matches "000000017".
+        join: With no table, side sets whose `cls` and `json` the SQL sees.
+        errors: "skip" leaves out samples whose own metadata cannot be read.
+        overwrite: Replace another view in `dest`.
+        memory: For the query, which uses `TMPDIR` beyond that.
+        skip_missing: Go on without shards that do not exist.
+        format: That of `table`, as for `write`.
+        **options: How to read a text table: `header`, `delimiter`, `quoting` and `encoding`.
     """
     given = {"where": where, "weight": weight, "balance": balance}
     for option, text in given.items():

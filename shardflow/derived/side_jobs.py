@@ -10,23 +10,33 @@ from shardflow.writer.side_set import Job
 
 
 class Attached(NamedTuple):
-    """A side set: all of it once it is `finished`, and otherwise the shards that this call wrote."""
+    """What `attach` or `annotate` made: the whole side set once it is finished, and otherwise this call's shards.
 
-    samples: int  # that have a value
-    missing: int  # that have none
+    Attributes:
+        samples: Those that have a value.
+        missing: Those that have none.
+        shards: The side set's shards.
+        bytes: Their size.
+        finished: False while other parts or ranks have shards left to write.
+        already_done: This call had nothing to write.
+        matches: The counts of keys, from an `attach` that had something to write.
+    """
+
+    samples: int
+    missing: int
     shards: int
     bytes: int
-    finished: bool  # False while other parts or ranks have shards left to write
-    already_done: bool  # this call had nothing to write
-    matches: Matches | None = None  # of `attach`, unless it had nothing to write
+    finished: bool
+    already_done: bool
+    matches: Matches | None = None
 
-    @staticmethod
-    def of(manifest: Manifest | None, written: Sequence[Entry], matches: Matches | None = None) -> "Attached":
-        entries = manifest.shards if manifest else written
-        missing = sum(entry.get("missing", 0) for entry in entries)
-        samples = sum(entry["samples"] for entry in entries) - missing
-        size = sum(entry["size"] for entry in entries)
-        return Attached(samples, missing, len(entries), size, bool(manifest), not written, matches)
+
+def summarize(manifest: Manifest | None, written: Sequence[Entry], matches: Matches | None = None) -> Attached:
+    entries = manifest.shards if manifest else written
+    missing = sum(entry.get("missing", 0) for entry in entries)
+    samples = sum(entry["samples"] for entry in entries) - missing
+    size = sum(entry["size"] for entry in entries)
+    return Attached(samples, missing, len(entries), size, bool(manifest), not written, matches)
 
 
 def check_replacing(append: bool, overwrite: bool, shared: bool) -> None:

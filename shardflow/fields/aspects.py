@@ -43,7 +43,7 @@ class AspectBuckets(ImageDecoder):
 
     An image goes to the size with the nearest aspect ratio. That is read from the header of `field`, or else
     `dimensions(sample)` gives its width and height. It is scaled to cover the size, and `crop` keeps the "center" or
-    a "random" part. The other options are as for `RandomResizedCrop`.
+    a "random" part. The other options are those of `RandomResizedCrop`.
     """
 
     def __init__(

@@ -60,11 +60,16 @@ class Crop(Cutting):
 
 
 class RandomResizedCrop(Crop):
-    """Decode a random part of an image and resize it to `size` (a side, or height and width), as uint8 RGB, CHW.
+    """Decode a random part of an image and resize it, as uint8 RGB, CHW. The part is drawn as torchvision draws it.
 
-    The part is drawn as torchvision draws it: a share of the area within `scale`, with an aspect within `ratio`.
-    `flip` mirrors half of the images. `interpolation` is "bilinear", "bicubic" or "nearest". `mode`, `background` and
-    `exif` are as for `Decode`.
+    The options that are not listed here are those of `Decode`.
+
+    Args:
+        size: A side, or (height, width).
+        scale: The bounds of the part's share of the area.
+        ratio: The bounds of its aspect ratio.
+        flip: Mirror half of the images.
+        interpolation: "bilinear", "bicubic" or "nearest".
     """
 
     draws = True
@@ -108,7 +113,8 @@ class RandomResizedCrop(Crop):
 class CenterCrop(Crop):
     """Scale the shorter side to `resize` and keep the middle `size` pixels, as uint8 RGB, CHW.
 
-    Without `resize` the image is scaled until it just covers `size`. The other options are as for `RandomResizedCrop`.
+    Without `resize` the image is scaled until it just covers `size`. The other options are those of
+    `RandomResizedCrop`.
     """
 
     def __init__(

@@ -61,9 +61,12 @@ class ImageDecoder(Media):
 class Decode(ImageDecoder):
     """A whole image as a CHW tensor: uint8, or uint16 for a 16-bit file. What `decode()` uses for images.
 
-    `mode` is "RGB", "L" (grey), or None to keep the stored channels and values, such as a mask's palette
-    indices. A transparent image is laid on `background`, a grey level or a colour. EXIF orientation is ignored unless
-    `exif=True`.
+    Args:
+        mode: "RGB" or "L" (grey), in which a crop scales 16 bits to 8. None keeps the stored channels, values and
+            depth, such as a mask's palette indices.
+        background: The grey level or colour that a transparent image is laid on. Without it the stored colours show,
+            which are often black, and a warning says so.
+        exif: Turn the image upright. EXIF orientation is otherwise ignored.
     """
 
     def __init__(

@@ -24,7 +24,15 @@ from shardflow.writer.sources.formats import open_source
 
 
 class Written(NamedTuple):
-    """What `write` made. After a rerun of a finished job, `already_done` is set and the counts are the folder's."""
+    """What `write` made.
+
+    Attributes:
+        samples: Those written.
+        shards: Their shards.
+        bytes: The size of those.
+        skipped: The rows, files and samples that were left out.
+        already_done: The folder held this job before the call. The counts are then the folder's.
+    """
 
     samples: int
     shards: int
@@ -58,10 +66,30 @@ def write(
 ) -> Written:
     """Write `source` to the folder `dest` as shards, with their indexes and a manifest.
 
-    `source` is a path or URL (a folder, table, LMDB, HDF5 file or TARs), a map-style dataset, or any iterable.
-    `fn` turns each item into a sample, a list of samples, or None to leave it out. `options` belong to the source's
-    format; docs/sources.md lists them. After a kill, the same call goes on from the finished shards.
-    `dry_run` prints what the source is taken for and its first sample, and writes nothing.
+    After a kill, the same call goes on from the finished shards.
+
+    Args:
+        source: A path or URL (a folder, table, LMDB, HDF5 file or TARs), a map-style dataset, or any iterable.
+        dest: A path or URL.
+        fn: Turns each item into a sample, a list of samples, or None to leave it out.
+        format: "folder", "csv", "tsv", "jsonl", "parquet", "lmdb", "hdf5" or "tar", where the files do not tell.
+        max_bytes: Where a shard ends. With no `max_samples` either, at 256 MiB.
+        max_samples: The most samples in a shard.
+        shuffle: Whether to shuffle all samples first. By default only those of a folder.
+        seed: Decides that shuffle.
+        max_side: Shrink larger images to this, keeping their format and EXIF. Smaller ones keep their bytes.
+        quality: For the images that are shrunk.
+        errors: "skip" lists bad rows, files and samples, and goes on.
+        workers: The processes that read and encode. With an `executor`, the tasks that it runs at once.
+        executor: Any `concurrent.futures.Executor`, in the place of those processes.
+        part: `(i, n)` writes the i-th of n parts, from 0. `shardflow merge` joins them.
+        append: Add to the shards in `dest`. Without this or `overwrite`, a folder with other shards is refused.
+        overwrite: Replace them.
+        dry_run: Print what the source is taken for and its first sample, and write nothing.
+        storage_options: For the fsspec file system.
+        limits: The sizes past which input is refused.
+        **options: Those of the source's format, such as `labels`, `classes`, `split` and `fields`. The manual's page on
+            what `write` reads lists them.
     """
     sizes = shard_limits(max_bytes, max_samples)
     storage = Storage(storage_options)

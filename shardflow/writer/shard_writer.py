@@ -30,9 +30,8 @@ class ShardWriter:
         with sf.ShardWriter("s3://bucket/train", max_bytes="256MiB") as out:
             out.write({"__key__": "cat/001", "jpg": jpeg_bytes, "cls": 3})
 
-    Bytes are stored as they are, and other values are encoded by the field's extension. A shard ends at `max_bytes`
-    or `max_samples`; with neither, at 256 MiB. `classes` names the labels. The manifest is written by `close`, and
-    not if the `with` block raises. A folder that holds shards is refused unless `append` or `overwrite` is set.
+    Bytes are stored as they are, and other values are encoded by the field's extension. It cannot go on after a kill,
+    as `write` can. `classes` names the labels, and the other options are those of `write`.
     """
 
     def __init__(
@@ -77,6 +76,7 @@ class ShardWriter:
             raise
 
     def close(self) -> None:
+        """Finish the last shard and write the manifest, as leaving a `with` block does unless it raises."""
         if self._failed:
             raise ShardflowError("an earlier write failed, so the shards are incomplete and no manifest was written")
         if self._open.detach():

@@ -40,7 +40,7 @@ def train(recipe, folder, shards, world_size=2, losses=None, **settings):
     """Each rank's batches. Their losses are added to `losses`."""
     folder.mkdir(exist_ok=True)
     shutil.copy(task.__file__, folder)
-    (folder / recipe).write_text(titled("docs/distributed.md", recipe))
+    (folder / recipe).write_text(titled("docs/trainers.md", recipe))
     log = folder / f"log-{os.urandom(4).hex()}"
     environment = os.environ | {"SHARDS": str(shards), "LOG": str(log), "CUDA_VISIBLE_DEVICES": ""} | settings
     torchrun(world_size, recipe, cwd=folder, env=environment, ok="KILL_AT" not in settings)
@@ -95,7 +95,7 @@ def test_ray_starts_the_ranks_again_and_they_go_on(shards, tmp_path):
     shutil.copy(task.__file__, tmp_path)
     with tempfile.TemporaryDirectory() as short:  # its sockets' paths must be
         start = f"import ray; ray.init(num_cpus=3, include_dashboard=False, _temp_dir={short!r}, **{RAY_ALONE})\n"
-        (tmp_path / "with_ray.py").write_text(start + titled("docs/distributed.md", "with_ray.py"))
+        (tmp_path / "with_ray.py").write_text(start + titled("docs/trainers.md", "with_ray.py"))
         path = os.pathsep.join([str(tmp_path), str(RAY), *filter(None, [os.environ.get("PYTHONPATH")])])
         settings = {"SHARDS": str(shards), "LOG": str(tmp_path / "log"), "KILL_AT": "11", "PYTHONPATH": path}
         # Without this file it asks the clouds' metadata servers where it is, even with its usage statistics off.

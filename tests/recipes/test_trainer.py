@@ -318,7 +318,7 @@ def test_the_manuals_recipe(tmp_path, monkeypatch, capsys):
     for name, count in {"train": 120, "val": 20}.items():
         sf.tokenize(range(count), tmp_path / name, lambda n: np.arange(n % 20 + 2) + 1, workers=0)
     shutil.copy(task.__file__, tmp_path)
-    (tmp_path / "recipe.py").write_text(titled("docs/distributed.md", "with_trainer.py"))
+    (tmp_path / "recipe.py").write_text(titled("docs/trainers.md", "with_trainer.py"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     first = runpy.run_path("recipe.py")["trainer"]

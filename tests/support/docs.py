@@ -13,3 +13,8 @@ def blocks(page):
 def titled(page, title):
     (code,) = [code for _, name, code in blocks(page) if name == title]
     return code
+
+
+def code(page, language):
+    """All blocks in that language that are not files."""
+    return "\n".join(text for kind, title, text in blocks(page) if kind == language and not title)

@@ -7,6 +7,10 @@ import shardflow as sf
 from shardflow.catalog.tokens import format
 
 EOS = "<|end|>"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 WORDS = ["shard", "rank", "batch", "epoch", "token", "row", "lane", "mix", "naïve", "猫"]
 
 
@@ -33,6 +37,16 @@ def tokenizer_folder(folder, size=300):
     folder.mkdir(parents=True, exist_ok=True)
     trained(size).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(f'{{"eos_token": "{EOS}"}}')
+    return folder
+
+
+def chat_model(folder):
+    """A tiny one, with its tokenizer and a chat template."""
+    import transformers
+
+    (tokenizer_folder(folder) / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes)).save_pretrained(folder)
     return folder
 
 

@@ -32,7 +32,10 @@ _CALLING_THREADS = 2  # one reads and packs while the tokenizer's own threads wo
 
 
 class Tokenized(NamedTuple):
-    """What `tokenize` made. After a rerun of a finished job, `already_done` is set and the counts are the folder's."""
+    """What `tokenize` made.
+
+    It has the `tokens` and `documents`, and `shards`, `bytes`, `skipped` and `already_done` as for `write`.
+    """
 
     tokens: int
     documents: int
@@ -41,11 +44,11 @@ class Tokenized(NamedTuple):
     skipped: int
     already_done: bool = False
 
-    @staticmethod
-    def of(shards: list[Entry], skipped: int = 0, already_done: bool = False) -> "Tokenized":
-        tokens = sum(entry["tokens"]["count"] for entry in shards)
-        documents = sum(entry["tokens"]["documents"] for entry in shards)
-        return Tokenized(tokens, documents, len(shards), sum(entry["size"] for entry in shards), skipped, already_done)
+
+def count_tokens(shards: list[Entry], skipped: int = 0, already_done: bool = False) -> Tokenized:
+    tokens = sum(entry["tokens"]["count"] for entry in shards)
+    documents = sum(entry["tokens"]["documents"] for entry in shards)
+    return Tokenized(tokens, documents, len(shards), sum(entry["size"] for entry in shards), skipped, already_done)
 
 
 def tokenize(
@@ -73,13 +76,15 @@ def tokenize(
 ) -> Tokenized:
     """Write `source`, which is anything that `write` reads, to the folder `dest` as a token set.
 
-    tokenizer: a Hugging Face name, a tokenizer.json, or a loaded tokenizer. Or a function from a sample to its ids, to
-        a dict of equally long arrays that has "input_ids", to a list of such dicts, or to None to leave it out.
-    text: the column, the field, or the member of a JSON field that has the text.
-    eos: the id or token that ends each document, or False for none. By default the tokenizer's own, if it names one.
-    max_samples: the documents in a shard.
+    The options that are not listed here are those of `write`.
 
-    The other options are those of `write`.
+    Args:
+        tokenizer: A Hugging Face name, a tokenizer.json, or a loaded tokenizer. Or a function from a sample to its ids,
+            to a dict of equally long arrays that has `input_ids`, to a list of such dicts, or to None to leave it out.
+        text: The column, the field, or the member of a JSON field that has the text.
+        eos: The id or token that ends each document, or False for none. By default the tokenizer's own, if it names
+            one.
+        max_samples: The most documents in a shard.
     """
     sizes = shard_limits(max_bytes, max_samples)
     skip_errors = one_of(errors, "errors", ("raise", "skip")) == "skip"
@@ -112,7 +117,7 @@ def tokenize(
         add_function(job, tokenizer, with_values=not part)
         job.add(held := identity.held_by(tokenizer))
     name = encoder.name if encoder else identity.of_function(tokenizer, held)
-    return Tokenized.of(*carry_out(reader, _TokenSet(prepare, sizes, name, eos_id, workers, executor), job, run))
+    return count_tokens(*carry_out(reader, _TokenSet(prepare, sizes, name, eos_id, workers, executor), job, run))
 
 
 def _as_samples(source: Any, text: str) -> Any:
