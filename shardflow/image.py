@@ -22,7 +22,8 @@ class Normalize:
 
     An image is a uint8 tensor of shape [..., len(mean), H, W], where a batch's own dimension does not count. A stack
     of three masks has that shape too, so the Loader warns when several fields have it; `only` then names those that
-    are images, by their keys in dicts or their positions in a tuple. The defaults are ImageNet's.
+    are images, by their keys in dicts or their positions in a tuple. The defaults are ImageNet's, and the result
+    has the type `dtype`.
     """
 
     def __init__(

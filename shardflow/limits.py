@@ -44,15 +44,26 @@ def one_of(value: Any, name: str, choices: Collection[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Limits:
-    """Input past these is refused before the memory is taken. Sizes may be text: `Limits(member="8GiB")`."""
+    """Input past these is refused before the memory is taken. Sizes may be text: `Limits(member="8GiB")`.
 
-    header: int = MiB  # a TAR's extended header or long name
-    member: int = 2 * GiB  # one file in a TAR, and the files of one sample that is read without an index
-    unpacked: int = GiB  # a .gz, .zst, .npz, .pth or audio field once unpacked, or a video clip
-    pixels: int = 200_000_000  # one image or frame
-    shards: int = 2_000_000  # names that a brace pattern expands to
-    index: int = GiB  # one manifest or .sfi file
-    scan: int = 32 * GiB  # local shards that index="auto" indexes unasked
+    Args:
+        header: A TAR's extended header or long name.
+        member: One file in a TAR, and all files of one sample when streaming or indexing.
+        unpacked: A `.gz`, `.zst` or `.npz` field, a compressed `.pth`, a video clip, or compressed audio as float32.
+            Unless you lower it, audio that grows at most 512 times, as recordings do, may be of any length.
+        pixels: One image or frame.
+        shards: The names that a source's brace patterns expand to.
+        index: One manifest or `.sfi` file.
+        scan: The local shards that `index="auto"` indexes unasked.
+    """
+
+    header: int = MiB
+    member: int = 2 * GiB
+    unpacked: int = GiB
+    pixels: int = 200_000_000
+    shards: int = 2_000_000
+    index: int = GiB
+    scan: int = 32 * GiB
 
     def __post_init__(self) -> None:
         for limit in fields(self):

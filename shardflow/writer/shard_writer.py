@@ -57,7 +57,7 @@ class ShardWriter:
         self._failed = False
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        """Add a dict of "__key__" and fields. A sample that is refused leaves the writer usable."""
+        """Add a `sample`: a dict of `__key__` and fields. One that is refused leaves the writer usable."""
         if not self._open.alive:
             raise ShardflowError("the ShardWriter is closed")
         packed, sink = pack_sample(sample), self._sink
