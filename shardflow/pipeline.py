@@ -222,7 +222,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
     def rename(
         self, names: Mapping[str, str] | None = None, /, *, keep: bool = True, errors: str | None = None, **named: str
     ) -> "Pipeline":
-        """Give fields new names: `rename(image="jpg;png")`, or with the dict `names`.
+        """Give fields new names, as `named` arguments or in the dict `names`: `rename(image="jpg;png")`.
 
         With `keep=False`, the other fields are left out.
         """
