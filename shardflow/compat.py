@@ -21,7 +21,8 @@ from shardflow.storage.store import Storage
 
 __all__ = ["accelerate_webdataset", "restore_webdataset"]
 
-_OLDEST, _FIRST_UNKNOWN = (0, 2, 86), (1, 1)
+_OLDEST = (0, 2, 86)
+_FIRST_UNKNOWN = (1, 1)
 _PARAMETERS = ["fileobj", "skip_meta", "handler", "select_files", "rename_files"]
 _LIMITS = Limits(member=2**62)  # webdataset has none
 _HEIRLOOM = "shardflow.compat"
@@ -37,7 +38,8 @@ def _members(
     fileobj: Any, skip_meta: str | None, handler: Callable[[Exception], bool], select_files: Any, rename_files: Any
 ) -> Iterator[dict[str, Any]]:
     shard = urls.scrub(str(getattr(fileobj, "name", None) or fileobj))
-    skipped, started = skip_meta is not None and re.compile(skip_meta).match, False
+    skipped = skip_meta is not None and re.compile(skip_meta).match
+    started = False
     try:
         for name, _, _, data, special in walk(Unpacked(fileobj, shard), shard, _LIMITS):
             started = True
@@ -98,7 +100,9 @@ def accelerate_webdataset(storage_options: dict[str, Any] | None = None) -> None
     if not _OLDEST <= version < _FIRST_UNKNOWN or list(inspect.signature(function).parameters) != _PARAMETERS:
         raise ShardflowError(f"webdataset {webdataset.__version__} is not understood; versions 0.2.86 to 1.0 are")
     restore_webdataset()
-    storage, original, fallback = Storage(storage_options), function.__code__, schemes["__default__"]
+    storage = Storage(storage_options)
+    original = function.__code__
+    fallback = schemes["__default__"]
 
     def open_url(url: str, mode: str = "rb", *arguments: Any, **options: Any) -> Any:
         if mode != "rb" or urls.scheme(url) not in available_protocols():
@@ -106,7 +110,8 @@ def accelerate_webdataset(storage_options: dict[str, Any] | None = None) -> None
         return io.BufferedReader(ReadAhead(storage, url))
 
     # Swapping the code, and not the name, reaches `from webdataset.tariterators import ...` too.
-    function.__code__, schemes["__default__"] = _stand_in.__code__, open_url
+    function.__code__ = _stand_in.__code__
+    schemes["__default__"] = open_url
     _config()[_HEIRLOOM] = _Heirloom(storage_options)
     _undo.extend([lambda: setattr(function, "__code__", original), lambda: schemes.update(__default__=fallback)])
 

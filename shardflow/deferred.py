@@ -10,7 +10,8 @@ class cached(Generic[T]):
     """`functools.cached_property` without its lock, which before Python 3.12 a forked worker may inherit held."""
 
     def __init__(self, make: Callable[[Any], T]) -> None:
-        self._make, self.__doc__ = make, make.__doc__
+        self._make = make
+        self.__doc__ = make.__doc__
 
     def __get__(self, instance: Any, owner: type) -> T:
         if instance is None:
@@ -22,7 +23,8 @@ class Deferred(Sequence[Any]):
     """A list. Most pipelines never look at keys."""
 
     def __init__(self, make: Callable[[], list[Any]], count: int) -> None:
-        self._make, self._count = make, count
+        self._make = make
+        self._count = count
         self._values: list[Any] | None = None
 
     def values(self) -> list[Any]:
@@ -49,7 +51,8 @@ class Deferred(Sequence[Any]):
 class _Section(Deferred):
     def __init__(self, whole: Deferred, span: range) -> None:
         super().__init__(lambda: whole[span.start : span.stop], len(span))
-        self._whole, self._span = whole, span
+        self._whole = whole
+        self._span = span
 
     def section(self, where: slice) -> Deferred:
         """Of the whole, since sections of sections would nest as deep as a chunk is long."""

@@ -43,7 +43,8 @@ class Normalize:
         self._warned = False
         scale = torch.tensor([1 / (255 * s) for s in std], device="cpu").view(-1, 1, 1)
         shift = torch.tensor([-m / s for m, s in zip(mean, std)], device="cpu").view(-1, 1, 1)
-        self._channels, self._on = len(mean), {torch.device("cpu"): (scale, shift)}
+        self._channels = len(mean)
+        self._on = {torch.device("cpu"): (scale, shift)}
 
     def _has_image_shape(self, tensor: torch.Tensor) -> bool:
         return tensor.dtype == torch.uint8 and tensor.ndim >= 3 and tensor.shape[-3] == self._channels

@@ -6,7 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
-KiB, MiB, GiB = 2**10, 2**20, 2**30
+KiB = 2**10
+MiB = 2**20
+GiB = 2**30
 
 
 def parse_size(value: int | float | str, name: str) -> int:

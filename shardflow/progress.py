@@ -13,7 +13,8 @@ _LOG_EVERY = 30.0
 @contextlib.contextmanager
 def progress(label: str, total: int | None, show: bool = True) -> Iterator[Advance]:
     """Gives a function to call with each amount done. Nothing appears in the first second."""
-    done, due = 0, time.monotonic() + (1.0 if sys.stderr.isatty() else _LOG_EVERY)
+    done = 0
+    due = time.monotonic() + (1.0 if sys.stderr.isatty() else _LOG_EVERY)
     update: list[Advance] = []
 
     def advance(amount: int) -> None:

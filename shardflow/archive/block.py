@@ -59,10 +59,13 @@ class Block:
             data, lows, highs = column.spans
             parts = [data[low:high] for low, high in zip(lows.tolist(), highs.tolist())]
             edges = itertools.pairwise(column.edges.tolist())
-            column = self.columns[field] = [b"".join(parts[first:stop]) for first, stop in edges]
+            column = [b"".join(parts[first:stop]) for first, stop in edges]
+            self.columns[field] = column
         if isinstance(column, Spans):
-            data, bounds = column.data, zip(column.lows.tolist(), column.highs.tolist())
-            column = self.columns[field] = [data[low:high] if low >= 0 else None for low, high in bounds]
+            data = column.data
+            bounds = zip(column.lows.tolist(), column.highs.tolist())
+            column = [data[low:high] if low >= 0 else None for low, high in bounds]
+            self.columns[field] = column
         return column
 
     def row(self, i: int) -> dict[str, object]:
@@ -122,7 +125,9 @@ def _as_run(sample: Sample) -> Run:
 
 def cut(index: Index, first: int, run: Extents, data: bytes, base: int, shard: str, keep: Keep, verify: bool) -> Block:
     """The `run` of samples from number `first` on, out of `data`, the shard's bytes from offset `base` on."""
-    count, lows, highs = len(run.starts), run.lows - base, run.highs - base
+    count = len(run.starts)
+    lows = run.lows - base
+    highs = run.highs - base
     block = Block(shard, index.keys(first, first + count), run.starts, {}, {})
     for number in range(index.width) if index.width else np.unique(run.field_ids).tolist():
         if keep and not keep(index.fields[number]):
@@ -130,9 +135,11 @@ def cut(index: Index, first: int, run: Extents, data: bytes, base: int, shard: s
         if index.width:
             spans = Spans(data, lows[number :: index.width], highs[number :: index.width])
         else:
-            spans, chosen = Spans(data, np.full(count, -1), np.full(count, -1)), run.field_ids == number
+            spans = Spans(data, np.full(count, -1), np.full(count, -1))
+            chosen = run.field_ids == number
             owners = _owners(run)[chosen]
-            spans.lows[owners], spans.highs[owners] = lows[chosen], highs[chosen]
+            spans.lows[owners] = lows[chosen]
+            spans.highs[owners] = highs[chosen]
             block.gaps |= bool((spans.lows < 0).any())
         block.columns[index.fields[number]] = spans
     for i, (culprit, cause) in index.faults.items():
@@ -177,10 +184,13 @@ def refuse_stale(
 def mismatches(run: Extents, data: bytes, base: int) -> list[int]:
     """Which samples of the run fail their checksum."""
     rows = np.empty((len(run.starts), 3), np.uint64)
-    rows[:, 0], rows[:, 1], rows[:, 2] = run.starts - base, run.ends - base, run.checksums
+    rows[:, 0] = run.starts - base
+    rows[:, 1] = run.ends - base
+    rows[:, 2] = run.checksums
     if native.extension and native.extension.checksums_hold(data, rows.tobytes()):
         return []
-    view, samples = memoryview(data), enumerate(zip(*rows.T.tolist()))
+    view = memoryview(data)
+    samples = enumerate(zip(*rows.T.tolist()))
     return [i for i, (start, end, checksum) in samples if xxh3_64_intdigest(view[start:end]) != checksum]
 
 

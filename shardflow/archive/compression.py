@@ -33,13 +33,15 @@ def compression(head: bytes) -> str | None:
 
 class _Rejoined(io.RawIOBase):
     def __init__(self, head: bytes, rest: Readable) -> None:
-        self._head, self._rest = head, rest
+        self._head = head
+        self._rest = rest
 
     def readable(self) -> bool:
         return True
 
     def read(self, count: int = -1) -> bytes:
-        data, self._head = self._head[:count], self._head[count:]
+        data = self._head[:count]
+        self._head = self._head[count:]
         return data or self._rest.read(count)
 
     def readinto(self, buffer: Any) -> int:
@@ -56,7 +58,8 @@ class Unpacked:
         while len(head) < 512 and (more := stream.read(512 - len(head))):
             head += more
         self.format = compression(head)
-        self._name, self._position = name, 0
+        self._name = name
+        self._position = 0
         self._damage = ""
         self._stream: Any = _Rejoined(head, stream)
         if self.format:

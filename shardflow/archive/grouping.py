@@ -21,7 +21,9 @@ class Sample:
     __slots__ = ("end", "failure", "fields", "key", "offsets", "start")
 
     def __init__(self, key: str, start: int) -> None:
-        self.key, self.start, self.end = key, start, start
+        self.key = key
+        self.start = start
+        self.end = start
         self.fields: dict[str, bytes] = {}
         self.offsets: list[int] = []
         self.failure: Failure | None = None
@@ -89,7 +91,8 @@ def _gather(members: Iterable[Member], shard: str, limits: Limits) -> Iterator[S
         else:
             sample.fields[field] = data
             sample.offsets.append(offset)
-        sample.end = end = offset + len(data)
+        end = offset + len(data)
+        sample.end = end
         if end - sample.start > largest:
             raise refuse_large(shard, key, end - sample.start, limits)
     if sample is not None:

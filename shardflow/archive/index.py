@@ -20,7 +20,8 @@ from shardflow.errors import ShardError
 from shardflow.limits import Limits
 
 SUFFIX = ".sfi"
-_FORMAT, _VERSION = "shardflow-index", 1
+_FORMAT = "shardflow-index"
+_VERSION = 1
 _ARRAYS = ("starts", "checksums", "members", "field_ids", "offsets", "sizes")
 _MEMBER_CHECKSUMS = "member_checksums"
 _WIDTHS = {1: "<u1", 2: "<u2", 4: "<u4", 8: "<u8"}
@@ -174,8 +175,12 @@ class Index:
             raise ValueError("a sample has too many members")
         self.size: int = content["size"]
         self.fields: list[str] = content["fields"]
-        self._starts, self._checksums, self._counts = arrays["starts"], arrays["checksums"], arrays["members"]
-        self.field_ids, self._offsets, self.sizes = arrays["field_ids"], arrays["offsets"], arrays["sizes"]
+        self._starts = arrays["starts"]
+        self._checksums = arrays["checksums"]
+        self._counts = arrays["members"]
+        self.field_ids = arrays["field_ids"]
+        self._offsets = arrays["offsets"]
+        self.sizes = arrays["sizes"]
         self.faults = {int(i): (field and str(field), str(cause)) for i, field, cause in content["faults"]}
         self._keys: bytes = content["keys"]
         self.keys_hash = xxh3_64_intdigest(self._keys)
@@ -302,7 +307,8 @@ class _Recorder:
     """Keeps the bytes that the walk has read until their sample has been summed."""
 
     def __init__(self, stream: Readable, progress: Callable[[int], object]) -> None:
-        self._stream, self._progress = stream, progress
+        self._stream = stream
+        self._progress = progress
         self._held = bytearray()
         self.position = 0
 
@@ -333,9 +339,11 @@ def build_index(
             f"{shard}: a TAR compressed with {unpacked.format} can be streamed but not indexed; "
             "`shardflow write SRC DEST` makes plain, indexed shards of it"
         )
-    recorder, builder = _Recorder(unpacked, progress), IndexBuilder()
+    recorder = _Recorder(unpacked, progress)
+    builder = IndexBuilder()
     for sample in group(walk(recorder, shard, limits), shard, limits):
-        start, sizes = sample.start, [len(data) for data in sample.fields.values()]
+        start = sample.start
+        sizes = [len(data) for data in sample.fields.values()]
         offsets = [offset - start for offset in sample.offsets]
         builder.add_parts(
             sample.key, start, tuple(sample.fields), offsets, sizes, *recorder.checksums(start, offsets, sizes)

@@ -57,9 +57,12 @@ def _extended(name: bytes, size: int) -> bytes:
 
 def pack(key: str, fields: dict[str, bytes]) -> Packed:
     parts: list[bytes] = []
-    offsets, sizes, at = [], [], 0
+    offsets = []
+    sizes = []
+    at = 0
     for field, data in fields.items():
-        name, size = f"{key}.{field}".encode("utf-8", "surrogateescape"), len(data)
+        name = f"{key}.{field}".encode("utf-8", "surrogateescape")
+        size = len(data)
         header = _header(name, size, b"0") if len(name) <= 100 and size <= _LARGEST else _extended(name, size)
         parts += header, data, _PADDING[-size % 512]
         at += len(header)

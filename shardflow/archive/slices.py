@@ -17,7 +17,8 @@ class Slices(Deferred):
 
     def __init__(self, buffers: list[bytes], spans: bytes) -> None:
         super().__init__(functools.partial(native.extension.cut, buffers, spans), len(spans) // SPAN_BYTES)
-        self._buffers, self._spans = buffers, spans
+        self._buffers = buffers
+        self._spans = spans
 
     def first(self) -> bytes:
         return native.extension.cut(self._buffers, self._spans[:SPAN_BYTES])[0]

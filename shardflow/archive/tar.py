@@ -24,7 +24,11 @@ _BRIDGE = 32 << 10
 _ZEROS = bytes(512)
 _MOST_PADDING = MiB + 1024  # tar pads to a whole record, and records are at most 1 MiB in practice
 _ONLY_MTIME = re.compile(rb"\d\d mtime=[\d.]+\n").fullmatch  # what webdataset writes before every member
-_REGULAR, _PAX, _GLOBAL, _LONG_NAME, _LONG_LINK = frozenset(b"07\0"), frozenset(b"xX"), ord("g"), ord("L"), ord("K")
+_REGULAR = frozenset(b"07\0")
+_PAX = frozenset(b"xX")
+_GLOBAL = ord("g")
+_LONG_NAME = ord("L")
+_LONG_LINK = ord("K")
 _EXTENDED = _PAX | {_GLOBAL, _LONG_NAME, _LONG_LINK}
 _WITHOUT_DATA = frozenset(b"123456")
 _NOT_FILES = frozenset(b"5DV")  # folders and volume labels
@@ -57,14 +61,16 @@ def is_header(header: bytes) -> bool:
 
 
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
-    records, at = {}, 0
+    records = {}
+    at = 0
     while at < len(data) and data[at]:
         space = data.index(b" ", at, at + 20)
         end = at + int(data[at:space])
         key, equals, value = data[space + 1 : end - 1].partition(b"=")
         if not equals or end <= space or data[end - 1 : end] != b"\n":
             raise ValueError
-        records[key], at = value, end
+        records[key] = value
+        at = end
     if not records.get(b"size", b"0").isdigit() or b"\0" in records.get(b"path", b""):
         raise ValueError
     return records
@@ -125,7 +131,10 @@ def walk(
     def error(position: int, cause: str) -> ShardError:
         return ShardError(f"{shard}: at byte {position:,}: {cause}")
 
-    buffer, base, at, start = b"", offset, 0, offset  # `base` is the offset of buffer[0]
+    buffer = b""
+    base = offset  # where buffer[0] lies in the shard
+    at = 0  # the next header, in the buffer
+    start = offset  # where the next member begins in the shard, with its extended headers
     overrides: dict[bytes, bytes] = {}
     source = _Input(stream)
     while True:
@@ -144,7 +153,9 @@ def walk(
             yield from plain
             start = base + at
         if len(buffer) - at < 512:
-            buffer, base, at = source.fill(buffer[at:], 512), base + at, 0
+            buffer = source.fill(buffer[at:], 512)
+            base += at
+            at = 0
         header = buffer[at : at + 512]
         try:
             # Adler-32's low half is one plus the byte sum, modulo 65521, and ten times as fast as sum().
@@ -183,7 +194,9 @@ def walk(
             data = b""
             if announce and size >= _READ and kind in _REGULAR:
                 yield _name(_path(header, overrides)), start, base + at + 512 + size, data, ANNOUNCED
-            buffer, base, at = source.fill(buffer[at:], length, -size % 512), base + at, 0
+            buffer = source.fill(buffer[at:], length, -size % 512)
+            base += at
+            at = 0
             if len(buffer) < 512 + size:
                 name = header[:100].partition(b"\0")[0].decode(errors="replace")
                 raise error(base + len(buffer), f'the shard is cut short, inside "{name}"')
@@ -191,7 +204,9 @@ def walk(
         data = buffer[at + 512 : at + 512 + size]
         at += length
         if size >= _READ:  # or the file would be held twice until the next read
-            buffer, base, at = buffer[at:], base + at, 0
+            buffer = buffer[at:]
+            base += at
+            at = 0
 
         if kind in _EXTENDED:
             if kind == _LONG_NAME:

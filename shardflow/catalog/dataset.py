@@ -98,7 +98,9 @@ class ShardSet:
         self.cache = None if cache_dir is None else DiskCache(cache_dir, size)
         self.fields = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
         self.keep = None if self.fields is None else keeper(field_names(self.fields))
-        self.storage, self.limits, self.verify = Storage(storage_options, retry_deadline), limits, verify
+        self.storage = Storage(storage_options, retry_deadline)
+        self.limits = limits
+        self.verify = verify
 
         self.quiet = quiet
         self.view: View | None = None

@@ -21,7 +21,8 @@ from shardflow.storage.store import Storage
 log = logging.getLogger("shardflow")
 
 # Up to these counts a manifest's shards are looked for at the start: by listing, or else with a request each.
-_LISTED, _ASKED = 10_000, 64
+_LISTED = 10_000
+_ASKED = 64
 _UNSEEN = File(None)
 _SEARCHED_FOLDERS = 100
 _MOST_HEADS = 1024  # each costs a read at the start
@@ -54,7 +55,10 @@ class Finder:
     """`manifests` is True to look beside the shards, False to ignore them, or the URL of one kept elsewhere."""
 
     def __init__(self, storage: Storage, limits: Limits, manifests: bool | str, skip_missing: bool) -> None:
-        self._storage, self._limits, self._beside, self._skip_missing = storage, limits, manifests is True, skip_missing
+        self._storage = storage
+        self._limits = limits
+        self._beside = manifests is True
+        self._skip_missing = skip_missing
         self._manifests: dict[str, Manifest | None] = {}
         self._entries: dict[str, dict[str, Entry]] = {}
         self._found: dict[str, File] = {}  # the shards that were seen to exist
@@ -120,7 +124,8 @@ class Finder:
         if urls.scheme(url) == "file" and os.path.isdir(url):
             return self._folder(url)
         if name.endswith(".json"):
-            found = self._manifests[url] = read_manifest(self._storage, url, self._limits)
+            found = read_manifest(self._storage, url, self._limits)
+            self._manifests[url] = found
             return self._listed_in(found, urls.split(url)[0])
         if urls.scheme(url) == "file" or patterns.is_tar_name(name):
             return [self._file(url)]
@@ -138,7 +143,8 @@ class Finder:
         return self._manifests[folder]
 
     def _file(self, url: str) -> Shard:
-        shard, (folder, name) = Shard(url), urls.split(url)
+        shard = Shard(url)
+        folder, name = urls.split(url)
         home = self._elsewhere or folder
         if not (self._elsewhere or self._beside) or not (found := self._manifest(home)):
             return shard

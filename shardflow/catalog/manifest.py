@@ -16,7 +16,8 @@ NAME = "shardflow.json"
 # Present from a write's start until its manifest is there, so that part of a data set is never taken for all of it.
 UNFINISHED = "shardflow.unfinished"
 
-_FORMAT, _VERSION = "shardflow-manifest", 1
+_FORMAT = "shardflow-manifest"
+_VERSION = 1
 # Searched in all names at once, each between two newlines.
 _ESCAPES = ("\n/", "\n../", "/../", "/..\n", "\n..\n", "\n\n", "\n~", "\npipe:", "://", "::", "\\", "\0", "\r")
 
@@ -90,7 +91,8 @@ def _check(manifest: Manifest, name: str) -> None:
     if type(shards) is not list:
         raise TypeError("shards must be a list")
     for entry in shards:
-        samples, size = entry["samples"], entry["size"]
+        samples = entry["samples"]
+        size = entry["size"]
         if type(samples) is not int or type(size) is not int or not 0 <= samples * 512 <= size < 2**44:
             raise ValueError(f"{entry['name']!r} has an impossible sample count or size")
         if "missing" in entry and (type(entry["missing"]) is not int or not 0 <= entry["missing"] <= samples):

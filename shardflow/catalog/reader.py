@@ -80,7 +80,9 @@ class Reader:
     def _load_index(self, shard: Shard) -> Index:
         if isinstance(shard.index, bytes):
             return Index(shard.index, shard.url)
-        name, cache, key = urls.redact(shard.index), self.shards.cache, ("index", shard.digest)
+        name = urls.redact(shard.index)
+        cache = self.shards.cache
+        key = ("index", shard.digest)
         if not cache or (data := cache.get(key)) is None:
             try:
                 data = self._storage.read(shard.index, self.shards.limits)
@@ -106,7 +108,9 @@ class Reader:
 
         With `diagnose`, checksums that point to a stale index are an error, and not bad samples.
         """
-        shard, index, cache = self.shards.table.shards[number], self.index(number), self.shards.cache
+        shard = self.shards.table.shards[number]
+        index = self.index(number)
+        cache = self.shards.cache
         name = urls.redact(shard.url)
         run = index.extents(first, stop)
         self._check_member(name, int((run.highs - run.lows).max(initial=0)))
@@ -118,7 +122,8 @@ class Reader:
             return samples
 
         whole = _whole_blocks(index, first, stop, step) if cache else run
-        start, end = int(whole.starts[0]), int(whole.ends[-1])
+        start = int(whole.starts[0])
+        end = int(whole.ends[-1])
         fetch = functools.partial(self._storage.read_range, shard.url, start, end, shard.size)
         key = (name, shard.content, start, end)
         return cut(self._through_cache(shard, key, fetch, lambda data: not block.mismatches(whole, data, start)))

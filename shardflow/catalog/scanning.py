@@ -34,7 +34,8 @@ def _index(shard: Shard, stem: str, storage: Storage, limits: Limits, advance: A
     with as_storage_error(shard.url):
         status = os.stat(shard.url)
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    shard.size, shard.index = status.st_size, stem + SUFFIX
+    shard.size = status.st_size
+    shard.index = stem + SUFFIX
     with contextlib.suppress(OSError, ValueError), open(stem + ".json", "rb") as file:
         saved_stamp, shard.samples, shard.digest = orjson.loads(file.read())
         with open(shard.index, "rb") as index:

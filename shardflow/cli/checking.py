@@ -31,7 +31,9 @@ class _Check:
 
     def __call__(self, number: int, report: Report) -> tuple[int, list[Failure], list[str]]:
         """One shard's sample count, its bad samples, and what is wrong with it as a whole."""
-        samples, failures, damage = 0, list[Failure](), []
+        samples = 0
+        failures: list[Failure] = []
+        damage = []
         try:
             tokens = token_sets.Check(self.shards, number) if self.shards.table.shards[number].tokens else None
             for block in self._blocks(number):
@@ -90,7 +92,8 @@ def verify(shards: ShardSet, decode: bool, workers: int, as_json: bool) -> bool:
             for line in () if as_json else [*failures, *damage]:
                 print(printable(str(line)))
             advance(1)
-    found["shards_without_checksums"] = bare = sum(shard.samples is None for shard in every)
+    unindexed = sum(shard.samples is None for shard in every)
+    found["shards_without_checksums"] = unindexed
     found["ok"] = not found["bad_samples"] and not found["bad_shards"]
     verdict = (
         "all sound"
@@ -100,7 +103,8 @@ def verify(shards: ShardSet, decode: bool, workers: int, as_json: bool) -> bool:
     if not shards.view and found["ok"] and every and all(shards.table.tokens):
         found["tokens"] = sum(notes["count"] for notes in shards.table.tokens if notes)
         verdict += f", with {plural(found['tokens'], 'token')}"
-    verdict += f" ({plural(bare, 'shard')} had no index, and so no checksums)" * bool(bare)
+    if unindexed:
+        verdict += f" ({plural(unindexed, 'shard')} had no index, and so no checksums)"
     print(
         json.dumps(found, indent=2)
         if as_json

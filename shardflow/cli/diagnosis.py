@@ -76,19 +76,23 @@ def _samples(source: str, reading: dict[str, Any]) -> Pipeline:
 
 def _run(loader: Loader, seconds: float) -> tuple[float, dict[str, float]]:
     """The time to the first batch, and how each figure grew from then on."""
-    started, first, before = time.perf_counter(), None, dict[str, float]()
+    started = time.perf_counter()
+    first = None
+    before: dict[str, float] = {}
     with loader:
         while True:
             with contextlib.closing(iter(loader)) as batches:  # type: ignore[type-var]
                 for _ in batches:
                     if first is None:
-                        first, before = time.perf_counter() - started, dict(loader.stats())
+                        first = time.perf_counter() - started
+                        before = dict(loader.stats())
                     elif time.perf_counter() - started > first + seconds:
                         return first, {name: value - before.get(name, 0) for name, value in loader.stats().items()}
 
 
 def _verdict(loader: Loader, grown: dict[str, float]) -> tuple[str, str]:
-    workers, cores = max(1, loader._settings.workers), cores_per_rank()
+    workers = max(1, loader._settings.workers)
+    cores = cores_per_rank()
     stages = {
         f"{member.name}{stage!r}": stage
         for member in loader._program.family()
@@ -98,7 +102,8 @@ def _verdict(loader: Loader, grown: dict[str, float]) -> tuple[str, str]:
     }
     costs = {name: grown.get(f"stage/{name}/seconds", 0.0) for name in stages}
     slowest = max(costs, key=costs.__getitem__, default="")
-    busy, starved = sum(costs.values()) / grown["seconds"], grown["storage_wait_seconds"] / grown["seconds"]
+    busy = sum(costs.values()) / grown["seconds"]
+    starved = grown["storage_wait_seconds"] / grown["seconds"]
     if not slowest or starved > max(0.25, busy / workers):
         return "storage", (
             f"Storage is the limit: the stages waited for reads {starved:.0%} of the time. Raise io_threads= or "

@@ -24,7 +24,9 @@ from shardflow.storage import urls
 
 Shown = tuple[int, dict[str, Any]]  # a position and its sample
 
-_CELL, _CAPTION, _MOST_ON_SHEET = 200, 34, 1000
+_CELL = 200
+_CAPTION = 34
+_MOST_ON_SHEET = 1000
 
 
 def _stream(shards: ShardSet) -> Iterator[dict[str, Any]]:
@@ -81,7 +83,8 @@ def _fields(sample: dict[str, Any]) -> list[str]:
 
 
 def _describe(field: str, data: bytes, shards: ShardSet) -> str:
-    decoder, classes = decoder_for(field), shards.classes or []
+    decoder = decoder_for(field)
+    classes = shards.classes or []
     try:
         if base.extension(field) in base.IMAGE:
             image = pillow.open_image(data, shards.limits)
@@ -151,9 +154,12 @@ def draw_sheet(samples: list[tuple[dict[str, Any], ShardSet]], path: str) -> Non
     sheet = Image.new(
         "RGB", (min(across, len(cells)) * _CELL, math.ceil(len(cells) / across) * (_CELL + _CAPTION)), "white"
     )
-    draw, font, side = ImageDraw.Draw(sheet), ImageFont.load_default(12), _CELL - 8
+    draw = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(12)
+    side = _CELL - 8
     for number, (sample, field, shards) in enumerate(cells):
-        left, top = number % across * _CELL + 4, number // across * (_CELL + _CAPTION) + 4
+        left = number % across * _CELL + 4
+        top = number // across * (_CELL + _CAPTION) + 4
         caption = next(
             (_describe(name, sample[name], shards) for name in ("txt", "text", "cls", "json") if name in sample), ""
         )

@@ -20,7 +20,10 @@ from shardflow.limits import MiB, format_size
 from shardflow.writer.recognition.signs import Survey
 
 # How much is looked at, so that the answer is quick for any data set.
-_INDEXES, _STREAMED_BYTES, _LABEL_SHARDS, _LABELS_EACH = 256, 256 * MiB, 4, 200
+_INDEXES = 256
+_STREAMED_BYTES = 256 * MiB
+_LABEL_SHARDS = 4
+_LABELS_EACH = 200
 
 
 @dataclass
@@ -74,7 +77,8 @@ def _from_indexes(shards: ShardSet) -> _Tally:
 
 
 def _from_streams(shards: ShardSet) -> _Tally:
-    reader, numbers = Reader(shards), list(range(len(shards.table.shards)))
+    reader = Reader(shards)
+    numbers = list(range(len(shards.table.shards)))
     chosen = (
         numbers
         if all(s.size for s in shards.table.shards) and shards.table.sizes.sum() < _STREAMED_BYTES
@@ -86,7 +90,8 @@ def _from_streams(shards: ShardSet) -> _Tally:
         end = 0
         with contextlib.closing(reader.stream(number)) as stream:
             for sample in stream:
-                tally.samples, end = tally.samples + 1, sample.end
+                tally.samples += 1
+                end = sample.end
                 tally.present.update(sample.fields.keys())
                 tally.survey.add(sample.key, sample.fields or [""])
                 tally.payload.update({name: len(data) for name, data in sample.fields.items()})
@@ -173,7 +178,9 @@ def summarize(shards: ShardSet) -> dict[str, Any]:
 def render(found: dict[str, Any]) -> str:
     if "tokens" in found:
         return "\n".join(map(printable, token_sets.render(found)))
-    samples, examined, classes = found["samples"], found["samples_examined"], found["classes"]
+    samples = found["samples"]
+    examined = found["samples_examined"]
+    classes = found["classes"]
     size = "" if found["bytes"] is None else f", {format_size(found['bytes'])}"
     count = "an unknown number of samples" if samples is None else plural(samples, "sample")
     lines = [f"{found['source']}: {count} in {plural(found['shards'], 'shard')}{size}"]
@@ -187,7 +194,8 @@ def render(found: dict[str, Any]) -> str:
     lines.append("fields" + ("" if examined == samples else f", in {examined:,} samples") + ":")
     width = max(map(len, found["fields"]), default=0)
     for name, seen in list(found["fields"].items())[:50]:
-        share, mean = seen["samples"] / examined, seen["bytes"] / seen["samples"]
+        share = seen["samples"] / examined
+        mean = seen["bytes"] / seen["samples"]
         lines.append(f"  {name:<{width}}  in {share:7.2%}  mean {format_size(mean)}")
     lines += [f"  and {len(found['fields']) - 50:,} more"] * (len(found["fields"]) > 50)
     if classes:

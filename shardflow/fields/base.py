@@ -87,7 +87,8 @@ class Decoder:
 
     def column(self, datas: Sequence[bytes], seeds: Seeds, limits: Limits) -> tuple[Any, dict[int, str]]:
         """A list of values, or one array with a row for each, and the causes of those that failed."""
-        values, failed = [], {}
+        values = []
+        failed = {}
         for i, data in enumerate(datas):
             try:
                 values.append(self.one(data, int(seeds[i]), limits))
@@ -116,7 +117,8 @@ class Simple(Decoder):
     """A decoder that is a plain function of the bytes."""
 
     def __init__(self, function: Callable[[bytes], Any], objects: bool = False) -> None:
-        self._function, self.objects = function, objects
+        self._function = function
+        self.objects = objects
 
     def one(self, data: bytes, seed: int, limits: Limits) -> Any:
         return self._function(data)

@@ -76,7 +76,10 @@ def _ogg_pages(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def _ogg_is_cut(data: bytes) -> bool:
-    *_, (flags, _, end) = (0, 0, 0), *_ogg_pages(data)
+    pages = list(_ogg_pages(data))
+    if not pages:
+        return True
+    flags, _, end = pages[-1]
     return end > len(data) or not flags & _OGG_LAST
 
 

@@ -100,13 +100,16 @@ class RandomResizedCrop(Crop):
         for _ in range(10):
             area = width * height * (self.scale[0] + (self.scale[1] - self.scale[0]) * next(draws))
             aspect = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** next(draws)
-            w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            w = round(math.sqrt(area * aspect))
+            h = round(math.sqrt(area / aspect))
             if 0 < w <= width and 0 < h <= height:
-                left, top = int(next(draws) * (width - w + 1)), int(next(draws) * (height - h + 1))
+                left = int(next(draws) * (width - w + 1))
+                top = int(next(draws) * (height - h + 1))
                 return (left, top, left + w, top + h), flip
         w = max(1, min(width, round(height * self.ratio[1])))
         h = max(1, min(height, round(width / self.ratio[0])))
-        left, top = (width - w) // 2, (height - h) // 2
+        left = (width - w) // 2
+        top = (height - h) // 2
         return (left, top, left + w, top + h), flip
 
 
@@ -134,10 +137,13 @@ class CenterCrop(Crop):
         h, w = self.size
         side, of = (w, width) if w * height >= h * width else (h, height)
         if self.resize:
-            side, of = self.resize, min(width, height)
+            side = self.resize
+            of = min(width, height)
         # Whole pixels of the scaled image, rounded as torchvision rounds them.
-        across, down = side * width // of, side * height // of
-        left, top = round((across - w) / 2), round((down - h) / 2)
+        across = side * width // of
+        down = side * height // of
+        left = round((across - w) / 2)
+        top = round((down - h) / 2)
         return (
             left * width / across,
             top * height / down,

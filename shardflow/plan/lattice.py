@@ -37,7 +37,8 @@ def best_stride(rows: int, columns: int) -> int:
     count = rows * columns
     strides = {1}
     for terms in itertools.product((1, 2), repeat=6):
-        top, bottom = _GOLDEN, 1 << 64
+        top = _GOLDEN
+        bottom = 1 << 64
         for term in terms:
             top, bottom = bottom, term * bottom + top
         nearest = count * top // bottom

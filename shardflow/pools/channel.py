@@ -159,7 +159,8 @@ class Channel:
         for rest in parts:
             while rest:
                 written = os.pwrite(self.file, rest, at)
-                rest, at = rest[written:], at + written
+                rest = rest[written:]
+                at += written
         self.connection.sendall(array("q", [len(parts), *map(len, parts)]))
 
     def _numbers(self, count: int) -> "array[int]":
@@ -178,7 +179,8 @@ class Channel:
             parts.append(rest := np.empty(length, np.uint8).data)
             while rest:
                 read = os.preadv(self.file, [rest], at)
-                rest, at = rest[read:], at + read
+                rest = rest[read:]
+                at += read
         return pickle.loads(parts[-1], buffers=parts[:-1])
 
     def report(self, step: int) -> None:

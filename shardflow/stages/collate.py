@@ -27,7 +27,9 @@ class Unalike(ShardflowError):
 
 class _Mismatch(Exception):
     def __init__(self, path: str, other: int, what: str) -> None:
-        self.path, self.other, self.what = path, other, what
+        self.path = path
+        self.other = other
+        self.what = what
 
 
 class _NoTensorForm(Exception):
@@ -192,7 +194,8 @@ def _collate(padding: pad_collate | None, items: Column, keys: Sequence[str], re
     collator = _Collator(reversible)
     if padding:
         collator = _Padder()
-        collator.value, collator.dim = padding.value, padding.dim
+        collator.value = padding.value
+        collator.dim = padding.dim
     try:
         return collator.collate(items)
     except _Mismatch as mismatch:

@@ -60,7 +60,8 @@ class Decode(Stage):
         allow_pickle: bool,
         errors: str | None,
     ) -> "Decode":
-        decoders, handlers = dict(named), []
+        decoders = dict(named)
+        handlers = []
         for argument in arguments:
             if isinstance(argument, Mapping):
                 decoders |= argument
@@ -172,7 +173,8 @@ class Decode(Stage):
                 fields[name], failed = self._field(name, own_named, column, own_context)
             else:
                 values, failed = self._field(name, own_named, [column[i] for i in raw], own_context.select(raw))
-                decoded, failed = dict(zip(raw, columns.rows(values))), {raw[i]: bad for i, bad in failed.items()}
+                decoded = dict(zip(raw, columns.rows(values)))
+                failed = {raw[i]: bad for i, bad in failed.items()}
                 fields[name] = [decoded.get(i, value) for i, value in enumerate(column)]
             removed = removed | failed if name in self._leaders(stored) else failed | removed
         return columns.dicts(fields), removed
@@ -244,7 +246,8 @@ class Decode(Stage):
         for handler in self.handlers:
             result = handler(name, data)
             if type(result).__name__ == "Continue":  # webdataset's way to hand new bytes to the next handler
-                name, data = result.key, result.data
+                name = result.key
+                data = result.data
             elif result is not None:
                 return result
         return None

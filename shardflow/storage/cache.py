@@ -108,7 +108,11 @@ class CachedDownload:
     """Reads like a `Download`, a page at a time through the cache."""
 
     def __init__(self, storage: Storage, cache: DiskCache, url: str, start: int, size: int, version: str) -> None:
-        self._storage, self._cache, self._url, self._size, self._version = storage, cache, url, size, version
+        self._storage = storage
+        self._cache = cache
+        self._url = url
+        self._size = size
+        self._version = version
         self._position = start
         self._download: Download | None = None
         self._page = (-1, b"")

@@ -10,7 +10,8 @@ from shardflow.pools.threads import Task, Threads
 from shardflow.storage import urls
 from shardflow.storage.store import Storage
 
-_RANGE, _AHEAD = 4 * MiB, 8
+_RANGE = 4 * MiB
+_AHEAD = 8
 
 
 class ReadAhead(io.RawIOBase):
@@ -18,7 +19,8 @@ class ReadAhead(io.RawIOBase):
     _download = None
 
     def __init__(self, storage: Storage, url: str) -> None:
-        self._storage, self.name = storage.scoped(threading.Event(), Counter()), urls.redact(url)
+        self._storage = storage.scoped(threading.Event(), Counter())
+        self.name = urls.redact(url)
         self._held = memoryview(b"")
         self._tasks: deque[Task] = deque()
         size, _, ranged = self._storage.info(url)
@@ -26,7 +28,8 @@ class ReadAhead(io.RawIOBase):
             self._download = self._storage.open(url)
             return
         # The threads must not refer to this object, or dropping it would never close it.
-        storage, self._starts = self._storage, iter(range(0, size, _RANGE))
+        storage = self._storage
+        self._starts = iter(range(0, size, _RANGE))
         self._threads = Threads(
             _AHEAD, lambda _, at, task: storage.read_range(url, at, min(at + _RANGE, size), size), "io"
         )
@@ -49,7 +52,8 @@ class ReadAhead(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         self._held = self._held or memoryview(self._next())
         count = min(len(buffer), len(self._held))
-        buffer[:count], self._held = self._held[:count], self._held[count:]
+        buffer[:count] = self._held[:count]
+        self._held = self._held[count:]
         return count
 
     def _release(self) -> None:

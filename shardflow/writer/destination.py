@@ -83,10 +83,14 @@ class Destination:
             raise ValueError(
                 "parts cannot overwrite, since they would delete each other's shards; empty the folder first"
             )
-        self.storage, self.url, self.name, self.journal = storage, url, urls.redact(url), journal
+        self.storage = storage
+        self.url = url
+        self.name = urls.redact(url)
+        self.journal = journal
         if is_tar_name(self.name) or re.search(r"%0?\d*d", self.name):
             raise ShardflowError(f"{self.name}: give a folder to write to; the shards in it are named for you")
-        self._append, self._overwrite = append, overwrite
+        self._append = append
+        self._overwrite = overwrite
         listed = storage.list(url)
         if listed is None:
             raise ShardflowError(f"{self.name}: this kind of URL cannot be written to")
@@ -230,10 +234,12 @@ class Destination:
 
 def publish(storage: Storage, folder: str, before: Manifest | None, journals: list[Journal]) -> Manifest:
     """Write the manifest: what it listed `before`, and then the journals' shards."""
-    result, first = before or Manifest(), journals[0]
+    result = before or Manifest()
+    first = journals[0]
     entries = {entry["name"]: entry for entry in result.shards}
     entries |= {entry["name"]: entry for journal in journals for entry in journal.shards}
-    result.shards, result.classes = list(entries.values()), result.classes or first.classes
+    result.shards = list(entries.values())
+    result.classes = result.classes or first.classes
     if first.job:
         result.jobs.append(first.record())
     storage.write(urls.join(folder, manifest.NAME), result.dumps())

@@ -44,7 +44,8 @@ def stored_name(field: Any) -> str:
 def pack_sample(sample: Mapping[str, Any]) -> Packed:
     if type(sample) is not dict and not isinstance(sample, Mapping):
         raise TypeError(f'a sample is a dict such as {{"__key__": "a", "txt": "..."}}, not a {type(sample).__name__}')
-    key, fields = _check_key(sample.get("__key__")), {}
+    key = _check_key(sample.get("__key__"))
+    fields = {}
     for field, value in sample.items():
         if field in _NOT_STORED:
             continue

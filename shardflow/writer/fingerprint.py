@@ -15,7 +15,9 @@ from shardflow.limits import KiB, MiB
 from shardflow.storage.store import as_storage_error
 
 # The first bytes are hashed in full, and the rest is sampled, so that a rerun starts quickly.
-_WHOLE, _EVERY, _PROBE = 256 * MiB, 64 * MiB, 64 * KiB
+_WHOLE = 256 * MiB
+_EVERY = 64 * MiB
+_PROBE = 64 * KiB
 CONSTANTS = (str, bytes, int, float, complex, type(None))
 
 # By id: each object met, held so that its id is not used again, and its digest. That is "" while it is being made.
@@ -116,7 +118,8 @@ class Fingerprint:
         return getattr(maker, "__qualname__", ""), rest[:2], [list(items or ()) for items in rest[2:4]]
 
     def add_file(self, path: str, size: int) -> None:
-        start, self._file_bytes = self._file_bytes, self._file_bytes + size
+        start = self._file_bytes
+        self._file_bytes += size
         reads = [(at, MiB) for at in range(0, min(size, _WHOLE - start), MiB)]
         reads += [(at, _PROBE) for at in range(-start % _EVERY, size, _EVERY)]
         self.add(size)

@@ -198,7 +198,8 @@ def _ordered(
         deque(itertools.islice(items, journal.position), maxlen=0)
     else:
         shuffled = Shuffled(items, key, stack, show=True)
-        items, count = shuffled.read_from(journal.position), shuffled.count
+        items = shuffled.read_from(journal.position)
+        count = shuffled.count
     if journal.shards and journal.content not in (reader.content(), reader.outline()):
         raise ShardflowError("the items differ from those of the unfinished write; choose another folder, or overwrite")
     return items, count
@@ -231,8 +232,11 @@ class _Job:
             yield chunk
 
     def run(self, items: Iterator[Item], count: int | None, prepare: Callable[[Iterator[list[Item]]], Any]) -> None:
-        journal, sink = self._destination.journal, self._sink
-        position, first_child, written = journal.position, journal.child, bool(journal.shards)
+        journal = self._destination.journal
+        sink = self._sink
+        position = journal.position
+        first_child = journal.child
+        written = bool(journal.shards)
         with contextlib.closing(prepare(self._chunks(items))) as results, progress("Writing", count) as advance:
             advance(position)
             for result in results:
@@ -246,8 +250,10 @@ class _Job:
                         if sink.is_full(output):
                             sink.cut(position=position, child=child, content=content)
                         sink.add(self._distinct(output))
-                        size, written = size + len(output.data), True
-                    position, first_child = position + 1, 0
+                        size += len(output.data)
+                        written = True
+                    position += 1
+                    first_child = 0
                 self._chunk = max(1, min(2 * len(result), _CHUNK_ITEMS, _CHUNK_BYTES * len(result) // size))
                 advance(len(result))
         if not written and not journal.part:
@@ -261,7 +267,8 @@ class _Job:
         self._sink.skipped.append(_json_line(skip))
 
     def _distinct(self, packed: Packed) -> Packed:
-        key, numbers = packed.key, itertools.count(2)
+        key = packed.key
+        numbers = itertools.count(2)
         while self._sink.clashes(packed):
             packed = rekey(packed, f"{key}~{next(numbers)}")
         if packed.key != key:

@@ -60,7 +60,8 @@ class ShardWriter:
         """Add a `sample`: a dict of `__key__` and fields. One that is refused leaves the writer usable."""
         if not self._open.alive:
             raise ShardflowError("the ShardWriter is closed")
-        packed, sink = pack_sample(sample), self._sink
+        packed = pack_sample(sample)
+        sink = self._sink
         full = sink.is_full(packed)
         if not full and sink.clashes(packed):
             raise SampleError(

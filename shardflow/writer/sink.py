@@ -28,7 +28,9 @@ class Sink:
     """The open shard of one write."""
 
     def __init__(self, destination: Destination, max_bytes: int | None, max_samples: int | None) -> None:
-        self._destination, self._max_bytes, self._max_samples = destination, max_bytes or 2**62, max_samples
+        self._destination = destination
+        self._max_bytes = max_bytes or 2**62
+        self._max_samples = max_samples
         self._number = len(destination.journal.shards)
         self._uploader = ThreadPoolExecutor(1, "shardflow-upload")
         self._upload: Future[None] | None = None
@@ -36,7 +38,9 @@ class Sink:
         self._reset()
 
     def _reset(self) -> None:
-        self._index, self._size, self._last = IndexBuilder(), 0, ""
+        self._index = IndexBuilder()
+        self._size = 0
+        self._last = ""
         self._seen: dict[str, tuple[str, ...]] = {}
         self.skipped: list[bytes] = []  # JSON lines, stored beside the shard
 
@@ -62,18 +66,22 @@ class Sink:
                 raise
         self._index.add(packed, self._size)
         self._size += len(packed.data)
-        self._seen[packed.key], self._last = packed.fields, packed.key
+        self._seen[packed.key] = packed.fields
+        self._last = packed.key
 
     def cut(self, **progress: Any) -> None:
         """Finish the open shard, and then note `progress` in the journal. The upload runs beside the next shard."""
         self._wait()
-        path = entry = None
+        path = None
+        entry = None
         if self._file:
             with as_storage_error(self._destination.name), self._file:
                 self._file.write(END)
-            path, self._file = self._file.name, None
+            path = self._file.name
+            self._file = None
         size = self._size + len(END)
-        index, name = self._index.finish(size), self._destination.shard_name(self._number)
+        index = self._index.finish(size)
+        name = self._destination.shard_name(self._number)
         if path:
             entry = self._noted(make_entry(name, len(self._index), size, index))
         self._upload = self._uploader.submit(self._publish, path, self._url(), index, entry, self.skipped, progress)
@@ -93,7 +101,8 @@ class Sink:
         skipped: list[bytes],
         progress: dict[str, Any],
     ) -> None:
-        storage, journal = self._destination.storage, self._destination.journal
+        storage = self._destination.storage
+        journal = self._destination.journal
         claim = self._destination.claim
         if path and entry:
             try:

@@ -19,7 +19,8 @@ _BATCH = 4096
 
 class Shuffled:
     def __init__(self, items: Iterable[Any], key: int, stack: contextlib.ExitStack, show: bool) -> None:
-        self._key, self.count = key, 0
+        self._key = key
+        self.count = 0
         where = f"{tempfile.gettempdir()} (the shuffle's scratch space; TMPDIR moves it)"
         self._data, self._ends = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))  # noqa: SIM115
         self._ends.write(bytes(8))

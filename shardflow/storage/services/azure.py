@@ -107,7 +107,8 @@ class Azure(Generic):
             return {}
         token = self._token
         if not token or token.expires_on - time.time() < _TOKEN_MARGIN:
-            token = self._token = self._run(self._fetch_token(credential), watch)
+            token = self._run(self._fetch_token(credential), watch)
+            self._token = token
         return {"Authorization": f"Bearer {token.token}"}
 
     def open(self, url: str, start: int, end: int | None, version: str | None, watch: Watch) -> Body:

@@ -38,7 +38,8 @@ class Dataset(Source):
     heavy = True
 
     def __init__(self, source: Any, context: Context, *, classes: list[str] | None = None) -> None:
-        self._dataset, self.count = source, len(source)
+        self._dataset = source
+        self.count = len(source)
         names = getattr(source, "classes", None) if classes is None else classes  # as torchvision's datasets have
         self.classes = [str(name) for name in names] if isinstance(names, (list, tuple)) else None
         _warn_of_other_order(getattr(source, "classes", None), self.classes)

@@ -99,7 +99,8 @@ class Table(Source):
                 self._refuse_counting_from_1(columns[0], classes)
             self._are_names |= not classes and not self._own_classes
         elif label and not fields:
-            self._own_classes = self.classes = stored[label]
+            self._own_classes = stored[label]
+            self.classes = stored[label]
         self.load = RowToSample(
             None if key is None else self._find(key, "the key")[0],
             mapped,
