@@ -194,7 +194,7 @@ def _parse(content: dict[str, Any], folder: str, limits: Limits) -> View:
         raise ValueError("its counts are impossible")
     samples, items, sizes, portions, lengths = counts
     sound = (
-        (items <= (samples + copies.MOST_REPEATS) * (samples > 0)).all()
+        (items <= np.where(samples > 0, samples + copies.MOST_REPEATS, 0)).all()
         and ((portions >= 1) & (portions <= copies.MOST_PORTIONS)).all()
         and (lengths <= limits.index).all()
     )

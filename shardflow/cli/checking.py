@@ -41,7 +41,8 @@ class _Check:
                     tokens.add(block)
                 samples += len(block)
                 failures += block.failures.values()
-                failures += self._undecodable(block) if self.decode else ()
+                if self.decode:
+                    failures += self._undecodable(block)
             if tokens and not self.shards.view and not failures:
                 tokens.finish()
         except (ShardError, NotFound) as error:
@@ -89,8 +90,9 @@ def verify(shards: ShardSet, decode: bool, workers: int, as_json: bool) -> bool:
             found["samples"] += samples
             found["bad_samples"] += (failure._asdict() for failure in failures)
             found["bad_shards"] += ({"shard": urls.redact(shard.url), "cause": cause} for cause in damage)
-            for line in () if as_json else [*failures, *damage]:
-                print(printable(str(line)))
+            if not as_json:
+                for line in [*failures, *damage]:
+                    print(printable(str(line)))
             advance(1)
     unindexed = sum(shard.samples is None for shard in every)
     found["shards_without_checksums"] = unindexed
@@ -105,9 +107,8 @@ def verify(shards: ShardSet, decode: bool, workers: int, as_json: bool) -> bool:
         verdict += f", with {plural(found['tokens'], 'token')}"
     if unindexed:
         verdict += f" ({plural(unindexed, 'shard')} had no index, and so no checksums)"
-    print(
-        json.dumps(found, indent=2)
-        if as_json
-        else f"{plural(found['samples'], 'sample')} in {plural(len(every), 'shard')}: {verdict}"
-    )
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print(f"{plural(found['samples'], 'sample')} in {plural(len(every), 'shard')}: {verdict}")
     return found["ok"]

@@ -64,7 +64,11 @@ def one(sources: list[str]) -> str | list[str]:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[:most] + "..."
 
 
 def describe_tokens(made: "Tokenized") -> str:

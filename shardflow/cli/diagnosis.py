@@ -68,9 +68,11 @@ def _samples(source: str, reading: dict[str, Any]) -> Pipeline:
     fields = {name for sample in pipe.take(32) for name in sample}
     images = ";".join(sorted(name for name in fields if base.extension(name) in base.IMAGE))
     decoders: dict[str, Any] = {name: None for name in fields if base.extension(name) in base.PICKLE}
-    decoders |= {images: RandomResizedCrop(224, flip=True)} if images else {}
+    if images:
+        decoders[images] = RandomResizedCrop(224, flip=True)
     videos = ";".join(sorted(name for name in fields if base.extension(name) in base.VIDEO))
-    decoders |= {videos: Clip(16, size=224)} if videos and importlib.util.find_spec("av") else {}
+    if videos and importlib.util.find_spec("av"):
+        decoders[videos] = Clip(16, size=224)
     return pipe.shuffle().decode(decoders)
 
 

@@ -16,6 +16,7 @@ from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.lookup import Lookup
 from shardflow.catalog.reader import Reader
+from shardflow.cli.common import shorten
 from shardflow.errors import SampleError, ShardflowError, printable
 from shardflow.fields import base, pillow, video
 from shardflow.fields.decode import decoder_for
@@ -108,11 +109,7 @@ def print_samples(samples: list[Shown], shards: ShardSet) -> None:
         print(printable(f"{sample['__key__']}  (position {position}, in {sample['__url__']})"))
         for field in _fields(sample):
             text = _describe(field, sample[field], shards)
-            print(
-                printable(
-                    f"  {field:<8} {format_size(len(sample[field])):>10}  {text[:200]}{'...' * (len(text) > 200)}"
-                )
-            )
+            print(printable(f"  {field:<8} {format_size(len(sample[field])):>10}  {shorten(text, 200)}"))
 
 
 def write_raw(samples: list[Shown], spec: str) -> None:

@@ -25,6 +25,9 @@ _STREAMED_BYTES = 256 * MiB
 _LABEL_SHARDS = 4
 _LABELS_EACH = 200
 
+_SHOWN_FIELDS = 50
+_SHOWN_CLASSES = 20
+
 
 @dataclass
 class _Tally:
@@ -69,7 +72,9 @@ def _from_indexes(shards: ShardSet) -> _Tally:
             for name, sizes in gathering.member_sizes().items():
                 tally.present[name] += len(sizes)
                 tally.payload[name] += int(sizes.sum())
-    for number in _spread(numbers, _LABEL_SHARDS) if "cls" in tally.present else ():
+    if "cls" not in tally.present:
+        return tally
+    for number in _spread(numbers, _LABEL_SHARDS):
         stop = min(shards.row_counts[number], _LABELS_EACH, max(1, 8 * MiB // shards.mean_sizes[number]))
         block, _ = fetcher.request(number, np.arange(stop), 1).read()
         tally.labels.append(block.column("cls") if "cls" in block.columns else [])
@@ -193,11 +198,13 @@ def render(found: dict[str, Any]) -> str:
         lines.append(f"joined {side['name']}: {format_size(side['bytes'])}{lacking}")
     lines.append("fields" + ("" if examined == samples else f", in {examined:,} samples") + ":")
     width = max(map(len, found["fields"]), default=0)
-    for name, seen in list(found["fields"].items())[:50]:
+    for name, seen in list(found["fields"].items())[:_SHOWN_FIELDS]:
         share = seen["samples"] / examined
         mean = seen["bytes"] / seen["samples"]
         lines.append(f"  {name:<{width}}  in {share:7.2%}  mean {format_size(mean)}")
-    lines += [f"  and {len(found['fields']) - 50:,} more"] * (len(found["fields"]) > 50)
+    if len(found["fields"]) > _SHOWN_FIELDS:
+        lines.append(f"  and {len(found['fields']) - _SHOWN_FIELDS:,} more")
     if classes:
-        lines.append(f"{len(classes):,} classes: {', '.join(classes[:20])}" + ", ..." * (len(classes) > 20))
+        more = ", ..." if len(classes) > _SHOWN_CLASSES else ""
+        lines.append(f"{len(classes):,} classes: {', '.join(classes[:_SHOWN_CLASSES])}{more}")
     return "\n".join(map(printable, lines + [f"warning: {warning}" for warning in found["warnings"]]))

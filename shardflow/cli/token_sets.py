@@ -13,7 +13,7 @@ from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.tokens import format
 from shardflow.catalog.tokens.documents import Documents, member
 from shardflow.catalog.tokens.format import KEYS, STARTS, Notes
-from shardflow.cli.common import plural
+from shardflow.cli.common import plural, shorten
 from shardflow.errors import SampleError, ShardError, ShardflowError, printable
 from shardflow.limits import format_size
 from shardflow.storage import urls
@@ -164,9 +164,11 @@ def show(shards: ShardSet, wanted: list[str | int], count: int, field: str | Non
         print(printable(f"{key}  (document {position}, {plural(len(arrays['input_ids']), 'token')}, in {shard})"))
         for name, array in arrays.items():
             values = " ".join(map(str, array[:_SHOWN_VALUES].tolist()))
-            print(printable(f"  {name:<10} {values}{' ...' * (len(array) > _SHOWN_VALUES)}"))
+            if len(array) > _SHOWN_VALUES:
+                values += " ..."
+            print(printable(f"  {name:<10} {values}"))
         if encoder:
-            print(printable(f"  {'text':<10} {text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}"))
+            print(printable(f"  {'text':<10} {shorten(text, _SHOWN_CHARACTERS)}"))
 
 
 def _encoder(tokenizer: str, notes: list[Notes], name: str) -> Any:

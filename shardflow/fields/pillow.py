@@ -39,7 +39,8 @@ def open_image(data: bytes, limits: Limits) -> Any:
             check_pixels(*image.size, limits)
             return image
     is_heic = data[4:8] == b"ftyp" and data[8:12] in (b"heic", b"heix", b"mif1")
-    raise ValueError("it is not an image in a known format" + "; for HEIC, register pillow-heif's opener" * is_heic)
+    hint = "; for HEIC, register pillow-heif's opener" if is_heic else ""
+    raise ValueError(f"it is not an image in a known format{hint}")
 
 
 def is_rotated(image: Any) -> bool:

@@ -106,7 +106,7 @@ class Blend:
         self._ideal = ideal
         dues = [due - given * UNIT for due, given in zip(ideal, self._given)]
         retired = [due >= cap * UNIT for due, cap in zip(ideal, self._caps)]
-        counts = [max(0, due // UNIT) * (on or off) for due, on, off in zip(dues, active, retired)]
+        counts = [max(0, due // UNIT) if on or off else 0 for due, on, off in zip(dues, active, retired)]
         lacking = (stop - self._rows) * self._world_size - sum(counts)
         change = 1 if lacking > 0 else -1
         # More go to an active source, and fewer to one that can make up for it later; the furthest from its due first.

@@ -71,7 +71,7 @@ class Shares:
     def _follow(self, phase_weights: list[int], stop: int) -> None:
         while self.length < stop:
             counts = self.final
-            weights = [weight * (count < cap) for weight, count, cap in zip(phase_weights, counts, self._caps)]
+            weights = [weight if count < cap else 0 for weight, count, cap in zip(phase_weights, counts, self._caps)]
             total = sum(weights)
             if not total:
                 return

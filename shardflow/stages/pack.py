@@ -59,7 +59,7 @@ _Span = tuple[_Document, int, int]
 def _warn_of_other_fields(packed: tuple[str, ...], fields: tuple[str, ...]) -> None:
     log.warning(
         "pack keeps only the field%s %s, and leaves out %s; to confirm that, drop them first with rename(keep=False)",
-        "s" * (len(packed) > 1),
+        "s" if len(packed) > 1 else "",
         ", ".join(map(repr, packed)),
         ", ".join(repr(field) for field in fields if field not in packed),
     )

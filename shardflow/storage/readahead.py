@@ -45,8 +45,11 @@ class ReadAhead(io.RawIOBase):
             return self._download.read(_RANGE)
         while self._threads and len(self._tasks) < _AHEAD and (start := next(self._starts, None)) is not None:
             self._tasks.append(self._threads.submit(start))
-        data = self._tasks[0].result() if self._tasks else b""  # a failed range stays, and fails again
-        self._tasks.popleft() if self._tasks else self._release()
+        if not self._tasks:
+            self._release()
+            return b""
+        data = self._tasks[0].result()  # a failed range stays, and fails again
+        self._tasks.popleft()
         return data
 
     def readinto(self, buffer: Any) -> int:

@@ -62,7 +62,10 @@ class RowSet(ShardSet):
         names = [self.origin(field) for field in self.row_fields if field not in MADE_FIELDS]
         self.stored = {name: format.widest(notes.fields[name] for notes in self.notes) for name in names}
         self.marks_documents = any(field in MADE_FIELDS for field in self.row_fields)
-        self.keep = frozenset([*map(format.member_of, names), *[STARTS] * self.marks_documents]).__contains__
+        members = [format.member_of(name) for name in names]
+        if self.marks_documents:
+            members.append(STARTS)
+        self.keep = frozenset(members).__contains__
         self.too_long_counts: dict[str, int] = {}
         tokens = np.array([notes.count for notes in self.notes])
         self._counts = self._fit() if layout.fit else np.maximum(1, -(-(tokens - layout.overlap) // layout.stride))

@@ -12,7 +12,12 @@ FOREIGN = "foreign"  # the kind of a file that holds many samples, in a format t
 
 _FORMATS = {
     **{name: name for name in (*TABLES, "lmdb", "hdf5")},
-    **{"ndjson": "jsonl", "pq": "parquet", "h5": "hdf5", "hdf": "hdf5", "mdb": "lmdb", "tab": "tsv"},
+    "ndjson": "jsonl",
+    "pq": "parquet",
+    "h5": "hdf5",
+    "hdf": "hdf5",
+    "mdb": "lmdb",
+    "tab": "tsv",
 }
 _FOREIGN = {"zip", "7z", "rar", "arrow", "feather", "avro", "orc", "tfrecord", "tfrecords", "rec", "mds", "beton"}
 _FOREIGN |= {"sqlite", "sqlite3", "duckdb", "xlsx", "xls", "warc", "wet", "lance"}

@@ -54,7 +54,7 @@ def resolve(spec: Columns, names: list[str], file: str) -> list[str]:
         close = [known for known in names if known.casefold() == name.strip().casefold()]
         if name not in names and len(close) != 1:
             shown = ", ".join(map(repr, names[:30]))
-            hint = " (is a title above the header?)" * (len(names) == 1 and "." not in name)
+            hint = " (is a title above the header?)" if len(names) == 1 and "." not in name else ""
             raise ShardflowError(f"{file}: there is no column {name!r}; the columns are {shown}{hint}")
         return names.index(name if name in names else close[0])
 

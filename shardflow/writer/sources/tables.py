@@ -113,7 +113,7 @@ class Table(Source):
             embedded,
         )
         self._used = self.load.columns()
-        count = f"{len(self.urls):,} {self.kind} file{'s' * (len(self.urls) > 1)}"
+        count = f"{len(self.urls):,} {self.kind} file{'s' if len(self.urls) > 1 else ''}"
         if len(kinds := self._kinds()) > 1:
             count += f" ({some([urls.split(urls.redact(url))[1] for url in kinds], 4)})"
         if embedded and len(stored) > 1 and not label:
@@ -249,11 +249,11 @@ class Table(Source):
                 each for each in seen if each == names or (self.kind == "Parquet" and (each < names or names < each))
             ]
             if names and (other := next((each for each in seen if each not in alike), None)):
+                hint = ". If they have no header, pass --no-header" if self.text_cells else ""
                 raise ShardflowError(
                     f"only one of {seen[other]} and {urls.redact(url)} has the column {min(other ^ names)[:80]!r}, so "
                     "they look like different tables; name the files to write, or merge them by naming their --format"
-                    + ". If they have no header, pass --no-header"
-                    * self.text_cells
+                    + hint
                 )
             if names:
                 seen[names] = urls.redact(url)

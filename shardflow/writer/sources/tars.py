@@ -102,7 +102,7 @@ class Tars(Source):
         self._survey = Survey(settled=context.settled)  # of the shards that have been regrouped
         self._has_warned = False
         self._folders: ClassFolders | None = None
-        self.reading = f"the samples in {len(table.shards):,} TAR{'s' * (len(table.shards) != 1)}"
+        self.reading = f"the samples in {len(table.shards):,} TAR{'' if len(table.shards) == 1 else 's'}"
         if one_of(labels, "labels", (None, "folders")):
             self._label_by_folders(classes)
         elif classes:
