@@ -49,6 +49,8 @@ class Deferred(Sequence[Any]):
 
 
 class _Section(Deferred):
+    """A slice of a `Deferred`, which leaves the whole unmade until it is itself looked at."""
+
     def __init__(self, whole: Deferred, span: range) -> None:
         super().__init__(lambda: whole[span.start : span.stop], len(span))
         self._whole = whole

@@ -32,6 +32,8 @@ def compression(head: bytes) -> str | None:
 
 
 class _Rejoined(io.RawIOBase):
+    """A stream, with the bytes that were read to recognize its compression put back in front."""
+
     def __init__(self, head: bytes, rest: Readable) -> None:
         self._head = head
         self._rest = rest

@@ -36,6 +36,8 @@ _SPECIAL = {ord("1"): "a hard link", ord("2"): "a symbolic link", ord("S"): SPAR
 
 
 class Readable(Protocol):
+    """All that the walk needs of a stream. A read may give fewer bytes than asked, and gives none at the end."""
+
     def read(self, count: int, /) -> bytes: ...
 
 

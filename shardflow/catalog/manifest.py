@@ -55,6 +55,8 @@ def content_of(entry: Entry) -> str:
 
 @dataclass
 class Manifest:
+    """What `shardflow.json` holds: an entry for each of a folder's shards, and the names of the classes."""
+
     shards: list[Entry] = field(default_factory=list)
     classes: list[str] | None = None
     jobs: list[str] = field(default_factory=list)  # hashes of the writes that made it, to recognize a rerun

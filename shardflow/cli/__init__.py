@@ -45,6 +45,8 @@ def _root(
 
 
 class _Notes(logging.Handler):
+    """Prints the library's log to standard error, with warnings marked as notes."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "note: " if record.levelno > logging.INFO else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr)

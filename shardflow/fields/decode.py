@@ -73,6 +73,8 @@ def load_json(data: bytes) -> Any:
 
 
 class _Json(Decoder):
+    """JSON. A column goes through orjson at once, unless it may hold an integer that orjson would round."""
+
     objects = True
 
     def one(self, data: bytes, seed: int, limits: Limits) -> Any:
@@ -114,6 +116,8 @@ def _bodies(datas: Sequence[bytes], header: bytes, length: int) -> bytearray | N
 
 
 class _Npy(Decoder):
+    """NumPy's .npy files. Arrays of objects are pickles, and so need `allow_pickle`."""
+
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
 

@@ -26,6 +26,8 @@ class Unalike(ShardflowError):
 
 
 class _Mismatch(Exception):
+    """At `path`, sample `other` of the batch differs from the first; `what` says how."""
+
     def __init__(self, path: str, other: int, what: str) -> None:
         self.path = path
         self.other = other
@@ -81,6 +83,8 @@ def _is_array(value: Any) -> bool:
 
 @dataclass
 class _Collator:
+    """Turns the columns of one batch into tensors, lists and dicts."""
+
     reversible: bool = False  # keep the marks that a later unbatch and batch need
     _handed_out: set[int] = field(default_factory=set)  # the arrays' addresses, since no two fields may share one
 
@@ -263,6 +267,8 @@ def _samples(batch: Any) -> list[Any] | None:
 
 
 class Unbatch(Stage):
+    """Takes each batch apart into its samples, as children for the `Flatten` that follows."""
+
     def __repr__(self) -> str:
         return "unbatch()"
 

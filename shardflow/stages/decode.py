@@ -42,6 +42,8 @@ Handler = Callable[[str, bytes], Any]
 
 @dataclass(repr=False, eq=False)
 class Decode(Stage):
+    """Turns the bytes of each field into a value: by the decoder named for it, a handler, or the field's extension."""
+
     decoders: dict[str, Any]  # by field: a Decoder, a function of the bytes, or None to leave them
     handlers: list[Handler]
     only: frozenset[str] | None

@@ -15,6 +15,8 @@ _AHEAD = 8
 
 
 class ReadAhead(io.RawIOBase):
+    """Owns the threads that fetch the ranges, or one download where the server gives no ranges."""
+
     _threads: Threads | None = None
     _download = None
 

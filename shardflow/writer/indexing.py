@@ -26,6 +26,8 @@ _WORTH_PROCESSES = 1 << 27
 
 @dataclass
 class _IndexShard:
+    """Reads one shard at each call, stores its index, and gives its manifest entry. It is sent to the workers."""
+
     storage: Storage
     limits: Limits
 

@@ -18,6 +18,8 @@ _BATCH = 4096
 
 
 class Shuffled:
+    """Takes in all the items at once. They wait in two temporary files, which `stack` closes."""
+
     def __init__(self, items: Iterable[Any], key: int, stack: contextlib.ExitStack, show: bool) -> None:
         self._key = key
         self.count = 0
