@@ -78,5 +78,5 @@ class Threads:
                 thread.join(max(0, deadline - time.monotonic()))
 
 
-def thread_pool(count: int, handler: Handler, name: str = "worker") -> Threads:
-    return Threads(count, lambda _, message, task: handler(message, task.report), name)
+def thread_pool(count: int, handler: Handler) -> Threads:
+    return Threads(count, lambda _, message, task: handler(message, task.report), "worker")

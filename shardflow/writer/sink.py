@@ -44,8 +44,8 @@ class Sink:
         self._seen: dict[str, tuple[str, ...]] = {}
         self.skipped: list[bytes] = []  # JSON lines, stored beside the shard
 
-    def _url(self, suffix: str = "") -> str:
-        return urls.join(self._destination.url, self._destination.shard_name(self._number) + suffix)
+    def _url(self) -> str:
+        return urls.join(self._destination.url, self._destination.shard_name(self._number))
 
     def is_full(self, packed: Packed) -> bool:
         """Whether the sample belongs in the next shard. One larger than `max_bytes` gets a shard of its own."""
