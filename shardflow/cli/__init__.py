@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from shardflow import __version__
-from shardflow.cli import deriving, locate, looking, tokenizing, writing
+from shardflow.cli import attach, bench, index, info, locate, merge, select, show, tokenize, verify, write
 from shardflow.errors import ShardflowError, printable
 
 app = typer.Typer(
@@ -17,10 +17,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (
-    *(writing.write, tokenizing.tokenize, writing.index, writing.merge),
-    *(deriving.select, deriving.attach),
-    *(looking.info, looking.verify, looking.show, locate.locate, looking.bench),
+for command in (  # in the order of --help
+    write.write,
+    tokenize.tokenize,
+    index.index,
+    merge.merge,
+    select.select,
+    attach.attach,
+    info.info,
+    verify.verify,
+    show.show,
+    locate.locate,
+    bench.bench,
 ):
     app.command()(command)
 

@@ -1,18 +1,14 @@
 """What `shardflow bench` runs, and its verdict on what limits the pipeline."""
 
 import contextlib
-import importlib
 import importlib.util
 import json
-import os
-import re
-import sys
 import time
 from typing import Any
 
 from shardflow.catalog.tokens.format import is_token_set
 from shardflow.constructors import shards, tokens
-from shardflow.errors import ShardflowError, printable
+from shardflow.errors import printable
 from shardflow.execute.tasks import TRIVIAL_SECONDS
 from shardflow.fields import base
 from shardflow.graph.segment import Segment
@@ -27,32 +23,6 @@ from shardflow.stages.decode import Decode
 from shardflow.video import Clip
 
 _ROW = 2048
-
-
-def names_python(source: str) -> bool:
-    return (
-        bool(re.fullmatch(r"[\w.]+:[\w.]+", source)) and not source.startswith("pipe:") and not os.path.exists(source)
-    )
-
-
-def import_loader(source: str, options: dict[str, Any]) -> Loader:
-    module, name = source.split(":")
-    sys.path.insert(0, os.getcwd())
-    try:
-        found: Any = importlib.import_module(module.removesuffix(".py"))
-        for part in name.split("."):
-            found = getattr(found, part)
-    except (ImportError, AttributeError) as error:
-        raise ShardflowError(f"{source}: {error}") from None
-    found = found() if callable(found) else found
-    if isinstance(found, Pipeline):
-        return Loader(found, **options)
-    if not isinstance(found, Loader):
-        raise ShardflowError(f"{source}: give a Pipeline, a Loader, or a function that makes one")
-    if options:
-        flags = " or ".join(f"--{name}" for name in options)
-        raise ShardflowError(f"{source}: a Loader has its own settings, so give it without {flags}")
-    return found
 
 
 def _samples(source: str, reading: dict[str, Any]) -> Pipeline:

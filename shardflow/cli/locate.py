@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
-from shardflow.cli.common import Json
+from shardflow.cli.options import Json
 from shardflow.errors import ShardflowError, printable
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def locate(
       shardflow locate train:make_loader --step 81200 --world-size 64
       shardflow locate train:pipe --step 5 --epoch 3 --world-size 8 --sheet spike.png
     """
-    from shardflow.cli.diagnosis import import_loader, names_python
+    from shardflow.cli.importing import import_loader, names_python
 
     if not names_python(pipeline):
         raise ValueError(f"give the pipeline as module:name, such as train:make_loader, not {pipeline!r}")
@@ -106,13 +106,13 @@ def _print(batches: list[_Batch]) -> None:
 
 
 def _draw(loader: "Loader", batches: list[_Batch], path: str) -> None:
-    from shardflow.cli import showing
+    from shardflow.cli import contact_sheet, sample_lookup
     from shardflow.sources.shards import ShardSource
 
     sources = {member.label: member.source for member in loader._program.family()}
     wanted: dict[tuple[str | None, str | None], set[str]] = {}
     samples = [sample for batch in batches for sample in batch.samples]
-    showing.refuse_large_sheet(len(samples))
+    contact_sheet.refuse_too_many(len(samples))
     for sample in samples:
         wanted.setdefault((sample.source, sample.url), set()).add(sample.key)
     found: dict[tuple[Any, ...], tuple[dict[str, Any], ShardSet]] = {}
@@ -122,6 +122,6 @@ def _draw(loader: "Loader", batches: list[_Batch], path: str) -> None:
             raise ShardflowError("a sheet shows samples of shards, and some of these are from a dataset")
         if source.tokenizer:
             raise ShardflowError("a sheet shows images, and these are tokens; `shardflow show` prints a document")
-        for each in showing.in_shard(source.shards, url, keys):
+        for each in sample_lookup.in_shard(source.shards, url, keys):
             found[each["__key__"], url, name] = each, source.shards
-    showing.draw_sheet([found[sample] for sample in samples], path)
+    contact_sheet.draw([found[sample] for sample in samples], path)

@@ -14,7 +14,7 @@ from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.reader import Reader
 from shardflow.catalog.tokens.format import is_token_set
 from shardflow.cli import token_sets
-from shardflow.cli.common import plural
+from shardflow.cli.wording import plural
 from shardflow.errors import printable
 from shardflow.limits import MiB, format_size
 from shardflow.writer.recognition.signs import Survey

@@ -13,7 +13,7 @@ from shardflow.catalog.fetcher import Fetcher
 from shardflow.catalog.tokens import format
 from shardflow.catalog.tokens.documents import Documents, member
 from shardflow.catalog.tokens.format import KEYS, STARTS, Notes
-from shardflow.cli.common import plural, shorten
+from shardflow.cli.wording import plural, shorten
 from shardflow.errors import SampleError, ShardError, ShardflowError, printable
 from shardflow.limits import format_size
 from shardflow.storage import urls

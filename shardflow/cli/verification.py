@@ -10,7 +10,7 @@ from shardflow.archive.block import Block, from_samples
 from shardflow.catalog.dataset import ShardSet
 from shardflow.catalog.fetcher import Fetcher
 from shardflow.cli import token_sets
-from shardflow.cli.common import plural
+from shardflow.cli.wording import plural
 from shardflow.errors import Failure, NotFound, ShardError, printable
 from shardflow.fields import base
 from shardflow.fields.base import Simple
