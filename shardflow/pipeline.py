@@ -181,8 +181,9 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         earlier = all_operations(self._recipe)
         renames = (operation.names for operation in earlier if isinstance(operation, Rename))
         stage = Decode.build(handlers, decoders, only, allow_pickle, _policy(errors)).after(renames)
-        for choosing in [operation for operation in earlier if isinstance(operation, ChooseSize)][-1:]:
-            stage.check_buckets(choosing.buckets)
+        choosers = [operation for operation in earlier if isinstance(operation, ChooseSize)]
+        if choosers:
+            stage.check_buckets(choosers[-1].buckets)
         last = self._recipe.operations[-1] if self._recipe.operations else None
         if not isinstance(last, Grouped):
             return self._then(stage)

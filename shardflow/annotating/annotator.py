@@ -92,13 +92,14 @@ class Annotator:
         keys = index.keys(0, len(index)).values()
         stored = Fetcher(self._shards).pick(number, np.arange(self._shards.row_counts[number])).numbers.tolist()
         places: dict[int, tuple[int, int]] = {}
-        for batch, address in self._batches(number) if stored else ():
-            samples = [stored[spot_of(member).position] for member in address[1]]
-            samples = self._in_order_of(batch, samples, keys)
-            for sample, fields in zip(samples, self._apply(batch, samples, keys)):
-                with as_storage_error(SCRATCH):
-                    places[sample] = spool.tell(), spool.write(pickle.dumps(fields))
-            advance(len(samples))
+        if stored:
+            for batch, address in self._batches(number):
+                samples = [stored[spot_of(member).position] for member in address[1]]
+                samples = self._in_order_of(batch, samples, keys)
+                for sample, fields in zip(samples, self._apply(batch, samples, keys)):
+                    with as_storage_error(SCRATCH):
+                        places[sample] = spool.tell(), spool.write(pickle.dumps(fields))
+                advance(len(samples))
         with as_storage_error(SCRATCH):
             spool.flush()
         return (

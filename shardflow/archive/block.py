@@ -104,8 +104,9 @@ def from_parts(shard: str, parts: list[Sample | Run], keep: Keep) -> Block:
     columns: dict[str, Any] = {fields[i]: Spans(data, lows[:, i], highs[:, i]) for i in kept}
     keys = list(itertools.chain.from_iterable(run.keys for run in runs))
     block = Block(shard, keys, np.concatenate([run.starts for run in runs]), columns, {})
-    for field in columns if len(kept) < len(fields) else ():
-        block.column(field)  # cut out, so that the unwanted bytes can go
+    if len(kept) < len(fields):
+        for field in columns:
+            block.column(field)  # cut out, so that the unwanted bytes can go
     return block
 
 
@@ -145,9 +146,10 @@ def cut(index: Index, first: int, run: Extents, data: bytes, base: int, shard: s
     for i, (culprit, cause) in index.faults.items():
         if first <= i < first + count:
             block.failures[i - first] = block.failure(i - first, culprit, cause)
-    for i in mismatches(run, data, base) if verify else ():
-        fields = ", ".join(index.fields[j] for j in run.field_ids[_owners(run) == i])
-        block.failures[i] = block.failure(i, fields, MISMATCH)
+    if verify:
+        for i in mismatches(run, data, base):
+            fields = ", ".join(index.fields[j] for j in run.field_ids[_owners(run) == i])
+            block.failures[i] = block.failure(i, fields, MISMATCH)
     return block
 
 

@@ -174,9 +174,10 @@ class Fetcher:
         assert keep
         index = self.index(shard)
         joined = [field for reader in self.readers[1:] for field in reader.index(shard).fields]
-        for spec in () if self.shards.quiet else self.shards.fields or ():
-            if spec not in RESERVED and "*" not in spec and not find_field(spec, [*index.fields, *joined]):
-                say_once(f'{self.shards.name}: fields= names "{spec}", which some shard does not have at all')
+        if not self.shards.quiet:
+            for spec in self.shards.fields or ():
+                if spec not in RESERVED and "*" not in spec and not find_field(spec, [*index.fields, *joined]):
+                    say_once(f'{self.shards.name}: fields= names "{spec}", which some shard does not have at all')
         reads_source = any(keep(field) and field not in joined for field in index.fields)
         if reads_source and not all(map(keep, index.unskippable_fields)):
             say_once(

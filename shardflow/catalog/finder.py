@@ -282,7 +282,9 @@ class Finder:
             log.warning("%s; going on without them", message)
             gone = set(missing)
             shards = [shard for shard in shards if shard.url not in gone]
-        for shard in shards if self._found else ():
+        if not self._found:
+            return shards
+        for shard in shards:
             size, shard.version = self._found.get(shard.url, _UNSEEN)
             if shard.size is None:
                 shard.size = size

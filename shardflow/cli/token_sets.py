@@ -116,10 +116,11 @@ class _Shown:
         """Text is a key. Failing that, if it is a number, it is a position."""
         keys = {one for one in wanted if isinstance(one, str)}
         found: dict[str | int, list[int]] = {}
-        for shard in range(len(self.notes)) if keys else ():
-            for position, key in enumerate(self._keys(shard), int(self._firsts[shard])):
-                if key in keys:
-                    found.setdefault(key, []).append(position)
+        if keys:
+            for shard in range(len(self.notes)):
+                for position, key in enumerate(self._keys(shard), int(self._firsts[shard])):
+                    if key in keys:
+                        found.setdefault(key, []).append(position)
         for one in wanted:
             if one in found:
                 yield from found[one]

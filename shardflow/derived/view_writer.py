@@ -118,6 +118,7 @@ class ViewWriter:
         content = view.dumps(self._shards.table.identity(), self._made_with, self._drawn, self.columns)
         storage.write(urls.join(self._folder, view.NAME), content)
         # A view that was only extended keeps its old records, which a running job still reads.
-        for name in () if self._before else storage.files(self._folder) or ():
-            if name.endswith(view.SUFFIX) and name != records:
-                storage.delete(urls.join(self._folder, name))
+        if not self._before:
+            for name in storage.files(self._folder) or ():
+                if name.endswith(view.SUFFIX) and name != records:
+                    storage.delete(urls.join(self._folder, name))

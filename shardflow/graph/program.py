@@ -69,11 +69,13 @@ class Program:
         if self.front:
             return self.front.length_changes()
         epochs = {era.last_epoch + 1 for era in self.eras}
-        for child in self.children.values() if self.source.counted else ():
-            epochs |= _in_rounds(child.length_changes(), self.source.rounds)
-        for step in self.steps[:depth] if epochs else ():
-            if isinstance(step, Step):
-                epochs = _in_rounds(epochs, step.rounds)
+        if self.source.counted:
+            for child in self.children.values():
+                epochs |= _in_rounds(child.length_changes(), self.source.rounds)
+        if epochs:
+            for step in self.steps[:depth]:
+                if isinstance(step, Step):
+                    epochs = _in_rounds(epochs, step.rounds)
         return epochs
 
     def first_whole_epoch(self, depth: int | None = None) -> int:

@@ -157,7 +157,9 @@ class Pack(HoldingStep):
         """By the field's pad and not by its values, which would make it depend on where a chunk ends."""
         if isinstance(self.pads[place], float):
             return np.float32
-        for document, _, _ in (span for spans in rows for span in spans) if place else ():
+        if place == 0:
+            return np.int64
+        for document, _, _ in (span for spans in rows for span in spans):
             name, values = list(document.arrays.items())[place]
             if values.dtype.kind == "f" and len(values):
                 raise _refusal(document.item, f'integers in "{name}"; for floats, pass pad={{"{name}": 0.0}}')

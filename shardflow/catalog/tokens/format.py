@@ -120,14 +120,16 @@ def notes_of(table: Table, name: str) -> list[Notes]:
 def refuse_other_tokenizers(by_owner: Iterable[tuple[str, TokenizerName]], advice: str) -> None:
     seen: dict[TokenizerName, str] = {}
     for owner, tokenizer in by_owner:
-        for other, other_owner in () if tokenizer in seen else seen.items():
+        if tokenizer in seen:
+            continue
+        for other, other_owner in seen.items():
             if not tokenizer.is_same(other):
                 which = "another one" if tokenizer.name == other.name else repr(tokenizer.name)
                 raise ShardflowError(
                     f"{other_owner} has the tokenizer {other.name!r}, and {owner} has {which}, so one id would have "
                     f"two meanings. {advice}"
                 )
-        seen.setdefault(tokenizer, owner)
+        seen[tokenizer] = owner
 
 
 def member_of(field: str) -> str:

@@ -135,7 +135,9 @@ class Survey:
             key, path = self._examples[fields]
             is_stray = not among_media and (self._labelled or (self._is_apart(fields) and self._few_are_apart()))
             is_sample = _is_recorded(fields) or (_has_media(fields) and self._counts.total() > 1)
-            for field in () if is_sample or is_stray else fields:
+            if is_sample or is_stray:
+                continue
+            for field in fields:
                 kind = names.container_kind(f"key.{field}")
                 # Records are often stored many to a field on purpose, but then under numbers, or by the hundred.
                 is_whole = kind == "parquet" or (count <= _FEW and (not key[-1:].isdigit() or splits.is_piece(key)))

@@ -88,9 +88,10 @@ class Lmdb(Source):
                     yield Skip(text, "a named database; choose it with --dataset")
                 else:
                     yield {"__key__": safe_key(text) if text.isprintable() else key.hex(), self._field: value}
-            for key in reading.cursor().iternext(values=False) if database else ():
-                if key != self._database:
-                    yield Skip(_text(key), "not in the chosen database")
+            if database:
+                for key in reading.cursor().iternext(values=False):
+                    if key != self._database:
+                        yield Skip(_text(key), "not in the chosen database")
 
     def describe(self, fingerprint: Fingerprint) -> None:
         if self._database:
@@ -142,7 +143,9 @@ class Hdf5(Source):
             if isinstance(node, self._h5py.Dataset):
                 self._check_parts(node, path)
                 yield path, node.shape
-            for child in node if isinstance(node, self._h5py.Group) else ():
+            if not isinstance(node, self._h5py.Group):
+                continue
+            for child in node:
                 link = node.get(child, getlink=True)
                 if not isinstance(link, self._h5py.ExternalLink):
                     continue
@@ -157,7 +160,9 @@ class Hdf5(Source):
 
     def _check_parts(self, data: Any, path: str) -> None:
         """HDF5 gives fill values for the missing parts of a virtual data set."""
-        for part in data.virtual_sources() if data.is_virtual else ():
+        if not data.is_virtual:
+            return
+        for part in data.virtual_sources():
             places = [os.path.join(os.path.dirname(data.file.filename), part.file_name), part.file_name]
             if not any(map(os.path.exists, places)):
                 raise NotFound(f"{self._path}: a part of {path} is in {part.file_name}, which is missing")

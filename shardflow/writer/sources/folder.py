@@ -86,8 +86,12 @@ class Folder(Source):
         return self._tree.items(self._walk())
 
     def look_further(self, skips_errors: bool) -> None:
-        for item in self.items() if self._is_paired and not skips_errors else ():
-            for name in () if isinstance(item, Skip) else item[2].values():
+        if skips_errors or not self._is_paired:
+            return
+        for item in self.items():
+            if isinstance(item, Skip):
+                continue
+            for name in item[2].values():
                 if not os.path.lexists(path := os.path.join(self._root, name)):
                     skipped_or_raised(name, SampleError(f"{path}: No such file, though its partner is there"), False)
 

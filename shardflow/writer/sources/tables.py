@@ -192,13 +192,14 @@ class Table(Source):
                 if len(names) > MOST_CLASSES:
                     raise ShardflowError(f'{row.file}: column "{column}" has over {MOST_CLASSES:,} different labels')
         spellings: dict[str, str] = {}
-        for name in () if forced else sorted(names):
-            other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0"), name)
-            if other != name:
-                raise ShardflowError(
-                    f'{urls.redact(self.urls[0])}: column "{column}" has both {other!r} and {name!r}; '
-                    "mend the one that is mistyped, or pass --labels names if they are two classes"
-                )
+        if not forced:
+            for name in sorted(names):
+                other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0"), name)
+                if other != name:
+                    raise ShardflowError(
+                        f'{urls.redact(self.urls[0])}: column "{column}" has both {other!r} and {name!r}; '
+                        "mend the one that is mistyped, or pass --labels names if they are two classes"
+                    )
         return sorted(names.union(*self._names_in_other_splits(column, names))) or None
 
     def _names_in_other_splits(self, column: str, own: set[str]) -> Iterator[set[str]]:
@@ -296,9 +297,10 @@ class Table(Source):
                     fingerprint.add_file(url, os.path.getsize(url))
             else:
                 fingerprint.add(self._context.storage.info(url))
-        for path in sorted(self.named_files()) if self.load.described else ():
-            if os.path.isfile(path) and os.access(path, os.R_OK):  # if not, `load` says so
-                fingerprint.add_file(path, os.path.getsize(path))
+        if self.load.described:
+            for path in sorted(self.named_files()):
+                if os.path.isfile(path) and os.access(path, os.R_OK):  # if not, `load` says so
+                    fingerprint.add_file(path, os.path.getsize(path))
 
     def departures(self) -> list[Any]:
         return [*self._partitions.values(), *self.load.embedded.items()]
@@ -313,17 +315,20 @@ def _first_rows(rows: Iterator[Row | SampleError]) -> tuple[list[str], dict[str,
     names: dict[str, None] = {}
     examples: dict[str, Any] = {}
     for row in rows:
-        for name, cell in row.cells.items() if isinstance(row, Row) else ():
-            names[name] = None
-            if name not in examples and (files := media.files_in(cell)):
-                examples[name] = next(filter(None, files))
+        if isinstance(row, Row):
+            for name, cell in row.cells.items():
+                names[name] = None
+                if name not in examples and (files := media.files_in(cell)):
+                    examples[name] = next(filter(None, files))
     return list(names), {name: examples[name] for name in names if name in examples}
 
 
 def _partitions(files: list[str], root: str, as_text: bool) -> dict[str, dict[str, Any]]:
     """By file, the columns that folders such as lang=de give it. A column of whole numbers has ints."""
     found: dict[str, dict[str, Any]] = {}
-    for url in files if root else ():
+    if not root:
+        return found
+    for url in files:
         folders = [folder.partition("=") for folder in urls.redact(url).removeprefix(root).split("/")[:-1]]
         if columns := {unquote(name): unquote(value) for name, equals, value in folders if name and equals}:
             found[url] = {

@@ -234,7 +234,9 @@ class Tars(Source):
         fingerprint.add(self._set.identity())
         for side in self._set.sides:
             fingerprint.add(side.identity())
-        for shard in () if table.indexed else table.shards:
+        if table.indexed:
+            return
+        for shard in table.shards:
             if urls.scheme(shard.url) == "file":
                 fingerprint.add_file(shard.url, shard.size or 0)
             else:
