@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardflow.catalog.dataset import IndexOption, JoinOption, Location, ShardSet, warn_of_other_classes
+from shardflow.catalog.dataset import IndexOption, JoinOption, Location, ShardSet, listed, warn_of_other_classes
 from shardflow.catalog.patterns import Source
 from shardflow.catalog.tokens.format import TokenizerName, refuse_other_tokenizers
 from shardflow.catalog.tokens.rows import SAME_TOKENIZER, RowLayout, RowSet
@@ -169,7 +169,7 @@ def tokens(
         raise ValueError(f"length may be at most {_LONGEST_ROW:,}, not {length:,}")
     if overlap >= length or (overlap and layout.fit):
         raise ValueError('overlap must be less than length, and applies only with overflow="split"')
-    names = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
+    names = None if fields is None else listed(fields)
     if names is not None and set(names) <= {"position_ids", "segment_ids"}:
         raise ValueError(f'fields must name one of the set\'s own, such as "input_ids", and not only {names}')
     if not isinstance(tokenizer, str | None):

@@ -10,6 +10,7 @@ from typing import Any
 import torch.utils.data
 
 from shardflow import webdataset_names
+from shardflow.catalog.dataset import listed
 from shardflow.compiler import compile_recipe
 from shardflow.execute import chain
 from shardflow.fields.aligned import Pad, pad_values
@@ -305,7 +306,7 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         fit = check_overflow(overflow, too_long)
         if buffer is not None and not fit:
             raise ValueError('buffer applies only with overflow="fit"')
-        fields = () if not field else (field,) if isinstance(field, str) else tuple(field)
+        fields = tuple(listed(field)) if field else ()
         names = [name.split(";")[0] for name in fields]
         if len({*names, "position_ids", "segment_ids"}) < len(names) + 2:
             raise ValueError(f"pack takes each field once, and makes position_ids and segment_ids itself; got {names}")

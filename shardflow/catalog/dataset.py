@@ -57,9 +57,14 @@ def warn_of_other_classes(lists: Mapping[str, list[str] | None]) -> bool:
     return False
 
 
+def listed(names: str | Iterable[str]) -> list[str]:
+    """Wherever several names may be given, so may one."""
+    return [names] if isinstance(names, str) else list(names)
+
+
 def field_names(spec: str | Iterable[str]) -> list[str]:
     """Every name in "jpg;png" or in a list of such."""
-    return [name for item in ([spec] if isinstance(spec, str) else spec) for name in item.split(";")]
+    return [name for item in listed(spec) for name in item.split(";")]
 
 
 def _matches(names: list[str], field: str) -> bool:
@@ -96,7 +101,7 @@ class ShardSet:
             raise ValueError("cache_size needs cache_dir")
         size = parse_size(_CACHE_SIZE if cache_size is None else cache_size, "cache_size")
         self.cache = None if cache_dir is None else DiskCache(cache_dir, size)
-        self.fields = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
+        self.fields = None if fields is None else listed(fields)
         self.keep = None if self.fields is None else keeper(field_names(self.fields))
         self.storage = Storage(storage_options, retry_deadline)
         self.limits = limits
