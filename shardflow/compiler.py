@@ -85,7 +85,8 @@ def _compile(recipe: Recipe, mix: _InMix | None, lanes: Lanes | None, counts: bo
     if mix and mix.shuffled and not any(isinstance(operation, (Shuffle, Take)) for operation in unpacked):
         unpacked.insert(0, Shuffle(None))
     operations, shuffling = _place_shuffles(unpacked, source)
-    operations = operations if mix else _repeat_before_synced(operations)
+    if not mix:
+        operations = _repeat_before_synced(operations)
     riffle = bool(lanes or source.exact or (mix and mix.riffle))
     shuffling = replace(shuffling, riffle=riffle, same_shards=bool(lanes and lanes.same_shards))
     operations, collated = _tell_what_follows(operations, bool(mix and mix.collated))

@@ -373,15 +373,17 @@ class Pipeline(torch.utils.data.IterableDataset[Any]):
         if isinstance(key, AspectBuckets):
             source = self._then(ChooseSize(key, self._recipe.source.limits), "aspects()")
             key = bucket_number
-        functions = [function and _function(function, "bucket") for function in (cost, key, collate)]
+        for function in (cost, key, collate):
+            if function:
+                _function(function, "bucket")
         kind = SyncedBucket if one_of(sync, "sync", (False, True)) else Bucket
         step = kind(
-            functions[0],
-            functions[1],
+            cost,
+            key,
             budget,
             size if size is None else check_int(size, "size"),
             check_int(buffer, "buffer"),
             drop_last,
         )
-        grouped = Grouped(step, Collate(functions[2]))
+        grouped = Grouped(step, Collate(collate))
         return self._with((*source._recipe.operations, grouped), label)

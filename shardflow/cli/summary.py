@@ -161,11 +161,16 @@ def _view_and_sides(shards: ShardSet) -> dict[str, Any]:
 def summarize(shards: ShardSet) -> dict[str, Any]:
     table = shards.table
     tally = _from_indexes(shards) if table.indexed else _from_streams(shards)
+    samples = None
+    if table.indexed:
+        samples = int(shards.item_counts.sum())
+    elif tally.whole:
+        samples = tally.samples
     return {
         "source": shards.name,
         "indexed": table.indexed,
         "shards": len(table.shards),
-        "samples": int(shards.item_counts.sum()) if table.indexed else tally.samples if tally.whole else None,
+        "samples": samples,
         "bytes": int(table.sizes.sum()) if all(shard.size for shard in table.shards) else None,
         "samples_examined": tally.samples,
         "fields": {

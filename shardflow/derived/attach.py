@@ -103,8 +103,11 @@ def attach(
 
     everything = range(len(jobs))
     own = everything[part[0] :: part[1]] if part else everything
+    waiting = list(own)
     # The shards that `append` keeps were matched to other input, so their keys are not looked for in this.
-    waiting, kept = (list(own), []) if overwrite else side_set.survey(own, jobs, append)
+    kept: list[int] = []
+    if not overwrite:
+        waiting, kept = side_set.survey(own, jobs, append)
     if not waiting:
         done = summarize(side_set.finish(), [])
         if done.missing and not (keeps or kept or view):

@@ -87,7 +87,8 @@ class Metadata:
                     value = load_json(data) if field == "json" else {"cls": int(data)}
                 except (ValueError, RecursionError) as error:
                     return block.failure(i, field, base.cause(error))
-                cells |= value if isinstance(value, dict) else {}
+                if isinstance(value, dict):
+                    cells |= value
         if len(self.names) < _MOST_NAMES:
             self.names.update(dict.fromkeys(cells))
         return {name: cell for name, cell in cells.items() if self._mentioned(name) and name.lower() not in _OWN} | own

@@ -231,9 +231,12 @@ class _Conditions:
             f"FROM {self._rows} WHERE weight IS DISTINCT FROM 0"
         )
         for key, weight, label in database.rows(f"SELECT key, weight, label FROM {passed} WHERE {unsound} LIMIT 1"):
-            what = (
-                "no value for balance=" if label is None else "no weight" if weight is None else f"the weight {weight}"
-            )
+            if label is None:
+                what = "no value for balance="
+            elif weight is None:
+                what = "no weight"
+            else:
+                what = f"the weight {weight}"
             raise ShardflowError(
                 f"{self._name}: the sample {key!r} has {what}. Weights must be finite and not negative; leave such "
                 "samples out with where=, or give them a value with coalesce()"

@@ -38,7 +38,8 @@ def aligned(values: Mapping[str, Any], eos: int | None) -> dict[str, np.ndarray]
 
 
 def _ended(values: np.ndarray, eos: int, are_tokens: bool, are_labels: bool) -> np.ndarray:
-    last = values[-1].item() if len(values) else IGNORED if are_labels else 0
+    default = IGNORED if are_labels else 0
+    last = values[-1].item() if len(values) else default
     is_eos = are_tokens or (are_labels and last != IGNORED)
     dtype = np.float32 if len(values) and values.dtype.kind == "f" else np.int64
     return np.append(values.astype(dtype), dtype(eos if is_eos else last))

@@ -70,7 +70,7 @@ class AspectBuckets(ImageDecoder):
         self.draws = is_random or flip
 
     def _nearest(self, width: float, height: float) -> int:
-        if not width > 0 < height:
+        if not (width > 0 and height > 0):
             raise ValueError(f"an image's width and height must be above 0, not {width} and {height}")
         ratios = [width * down / (height * across) for down, across in self.sizes]
         return min(range(len(ratios)), key=lambda number: max(ratios[number], 1 / ratios[number]))

@@ -28,6 +28,7 @@ from shardflow.fields.compressed import DEFLATE_RATIO, decompress, inner_field
 from shardflow.fields.images import Decode
 from shardflow.limits import Limits, check_unpacked
 
+# For `bytes.translate`: each digit becomes 0, a point stays, and all else becomes a space.
 _DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
 _BOM = "\ufeff"
 _SHORT_TEXT = 500  # characters

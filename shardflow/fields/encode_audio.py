@@ -80,7 +80,9 @@ def _depth(frames: np.ndarray) -> int:
         return 16
     if frames.dtype == np.int32:
         used = int(np.bitwise_or.reduce(frames, axis=None))
-        return 32 if used & 0xFF else 24 if used & 0xFFFF else 16
+        if used & 0xFF:
+            return 32
+        return 24 if used & 0xFFFF else 16
     if not _on_grid(frames, 24).all():
         return 16
     finer = frames[~_on_grid(frames, 19)]  # the mean of up to 8 channels of 16 bits has 19

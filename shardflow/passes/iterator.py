@@ -62,7 +62,12 @@ class PipelineIterator:
                 self._ticket.epoch,
             )
         # A peek at one batch makes the DataLoader ask each worker for its prefetch, and the first for one more.
-        self._peek = _PREFETCH_FACTOR + (info.id == 0) if info else 1
+        if not info:
+            self._peek = 1
+        elif info.id == 0:
+            self._peek = _PREFETCH_FACTOR + 1
+        else:
+            self._peek = _PREFETCH_FACTOR
         self._asked = 0
         self._resumed = False
         self._ended = False

@@ -191,7 +191,8 @@ class Decode(Stage):
         for i, sample in enumerate(columns.rows(columns.dicts(fields))):
             decoded, failed = self._apply({name: [value] for name, value in sample.items()}, context.select([i]))
             samples += columns.rows(decoded)
-            removed |= {i: failed[0]} if failed else {}
+            if failed:
+                removed[i] = failed[0]
         return samples, removed
 
     def _with_own_draws(self, name: str, context: Context) -> Context:

@@ -23,8 +23,18 @@ from shardflow.writer.fingerprint import CONSTANTS, Fingerprint, closure
 
 _IMMUTABLE = (
     *CONSTANTS,
-    *(os.PathLike, range, slice, enum.Enum, numbers.Number, np.generic, re.Pattern, uuid.UUID, type),
-    *(datetime.date, datetime.time, datetime.timedelta),
+    os.PathLike,
+    range,
+    slice,
+    enum.Enum,
+    numbers.Number,
+    np.generic,
+    re.Pattern,
+    uuid.UUID,
+    type,
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
 )
 _GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
 FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)

@@ -40,7 +40,10 @@ class Prepare:
         try:
             value = self.load(payload) if self.load else payload
             key = value.get("__key__") if isinstance(value, Mapping) else None
-            name, key = (name, f"{number:09d}") if key is None else (str(key), key)
+            if key is None:
+                key = f"{number:09d}"
+            else:
+                name = str(key)
             samples = self._apply(value, name)
             keys = [key] if len(samples) == 1 else [f"{key}_{i}" for i in range(len(samples))]
             packed: list[Packed | Skip] = [self._pack(sample, key) for sample, key in zip(samples, keys)]
@@ -53,7 +56,9 @@ class Prepare:
             return [value]
         try:
             result = self.fn(value)
-            return [] if result is None else list(result) if isinstance(result, (list, Iterator)) else [result]
+            if result is None:
+                return []
+            return list(result) if isinstance(result, (list, Iterator)) else [result]
         except Exception as error:
             annotate(error, f'in fn, for "{name}"')
             raise

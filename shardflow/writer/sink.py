@@ -49,7 +49,9 @@ class Sink:
 
     def is_full(self, packed: Packed) -> bool:
         """Whether the sample belongs in the next shard. One larger than `max_bytes` gets a shard of its own."""
-        return len(self._index) == self._max_samples or 0 < self._size > self._max_bytes - len(packed.data) - len(END)
+        if len(self._index) == self._max_samples:
+            return True
+        return self._size > 0 and self._size + len(packed.data) + len(END) > self._max_bytes
 
     def clashes(self, packed: Packed) -> bool:
         """Whether a reader would take the sample for a part of an earlier one."""

@@ -298,7 +298,11 @@ class Decision:
             inventory, kind := str(names.container_kind(inventory.metadata[0]))
         ):
             return kind
-        wanted = TABLES if self._wants_table else ("lmdb", "hdf5") if self._wants_database else ()
+        wanted: tuple[str, ...] = ()
+        if self._wants_table:
+            wanted = TABLES
+        elif self._wants_database:
+            wanted = ("lmdb", "hdf5")
         if len(asked := [kind for kind in found if kind in wanted]) == 1:
             return asked[0]
         kind = max(found, key=lambda kind: len(found[kind]))

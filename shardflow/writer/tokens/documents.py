@@ -124,8 +124,10 @@ class Tokenize:
         except Exception as error:
             annotate(error, f'in the tokenizer, for "{key}"')
             raise
+        if result is None:
+            return []
         are_several = isinstance(result, list) and result and isinstance(result[0], Mapping)
-        return [] if result is None else result if are_several else [result]
+        return result if are_several else [result]
 
     def _document(self, key: str, value: Any) -> Document | Skip:
         fields = dict(value) if isinstance(value, Mapping) else {"input_ids": getattr(value, "ids", value)}

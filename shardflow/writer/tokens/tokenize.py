@@ -98,7 +98,12 @@ def tokenize(
         raise ValueError(
             "a function picks the text itself, and has no vocabulary; leave out text, and give eos as an id"
         )
-    eos_id = encoder.eos_id(eos) if encoder else None if eos is None or eos is False else check_int(eos, "eos", 0)
+    if encoder:
+        eos_id = encoder.eos_id(eos)
+    elif eos is None or eos is False:
+        eos_id = None
+    else:
+        eos_id = check_int(eos, "eos", 0)
     context = Context(run.storage, limits, run.url, part, append, text_column=text if encoder else None)
     reader = open_source(_as_samples(source, text), format, context, options)
     appended = None if encoder and encoder.ends_with(eos_id) else eos_id

@@ -153,7 +153,10 @@ def _own_eos(paths: Iterator[str]) -> int | str | None:
             eos = settings.get("eos_token") or settings.get("eos_token_id")
         except (ValueError, AttributeError) as error:
             raise ShardflowError(f"{path}: cannot be read, to find the token for a document's end ({error})") from None
-        eos = eos.get("content") if isinstance(eos, dict) else eos[0] if isinstance(eos, list) else eos
+        if isinstance(eos, dict):
+            eos = eos.get("content")
+        elif isinstance(eos, list):
+            eos = eos[0]
         if eos is not None:
             return eos
     return None
