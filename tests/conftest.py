@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ for name in [name for name in os.environ if name.upper().startswith(_THE_USERS) 
 os.environ.update(clouds.ENVIRONMENT)
 os.environ.update(ENVIRONMENT, AWS_ENDPOINT_URL="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many child processes would compile the package again
+sys.dont_write_bytecode = False  # and so would each run, with every test file
 # A shell starts a background job with SIGINT ignored, and the scripts that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -43,11 +45,26 @@ def _own_cache_folder(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """What has outlived a test file is mostly imported modules, which each full collection would walk through."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     require(find_minio(), "MinIO is not installed; `make test` fetches it with micromamba, mamba or conda")
     with Minio(tmp_path_factory.mktemp("minio")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    from tests.support.launcher import Launcher  # torch must not be imported before the environment is set
+
+    with Launcher() as launcher:
+        yield launcher
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The examples on small data, and the container files as far as they go without an engine."""
 
-import contextlib
 import json
 import os
 import random
@@ -9,11 +8,9 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -24,9 +21,10 @@ import shardflow as sf
 from shardflow.archive.zstandard import zstd
 from tests.conftest import require
 from tests.support.data import jpeg, numbered, write_tar
+from tests.support.launcher import Launcher
 from tests.support.media import video
 from tests.support.minio import ROOT, free_port
-from tests.support.ranks import cli, python, run, torchrun, torchrun_command
+from tests.support.ranks import cli, python, run, torchrun_command
 from tests.support.tokens import EOS, text, tokenizer_folder, trained
 from tests.support.trees import lines, parquet, tree
 
@@ -42,7 +40,7 @@ def test_the_demo_learns():
     assert len(accuracies) == 8 and float(accuracies[-1]) > 50
 
 
-def test_classify_saves_on_sigterm_and_goes_on_at_another_size(tmp_path):
+def test_classify_saves_on_sigterm_and_goes_on_at_another_size(tmp_path, launcher):
     python("examples/shapes.py", tmp_path, 405)
     for split in ("train", "val"):
         sf.write(tmp_path / split, tmp_path / f"{split}-shards", labels="folders")
@@ -59,7 +57,7 @@ def test_classify_saves_on_sigterm_and_goes_on_at_another_size(tmp_path):
         assert job.stdout.readline().endswith("of 81\n")
         job.send_signal(signal.SIGTERM)
         epoch = int(re.search(r"saved in epoch (\d+)", job.communicate(timeout=60)[0])[1])
-    output = python(*arguments, "--epochs", epoch + 2).stdout
+    output = launcher.python(*arguments, "--epochs", epoch + 2).stdout
     assert re.match(f"resumed in epoch ({epoch}|{epoch + 1}) on 1 ranks", output) and output.endswith("of 81\n")
 
 
@@ -87,7 +85,13 @@ language_model.main()
 """
 
 
-def test_language_model(tmp_path):
+@pytest.fixture(scope="module")
+def llama_launcher():
+    with Launcher("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto") as launcher:
+        yield launcher
+
+
+def test_language_model(tmp_path, llama_launcher):
     web = {f"web/{part}.parquet": parquet(text=[text(i) for i in range(part, 1500, 2)]) for part in range(2)}
     code = zstd.compress(lines(*({"text": f"print({i} * {i % 7})"} for i in range(3000))))
     tree(tmp_path, web | {"code.jsonl.zst": code, "watched.py": WATCHED_LANGUAGE_MODEL})
@@ -97,7 +101,7 @@ def test_language_model(tmp_path):
     def job(name, world_size, steps):
         arguments = [tmp_path / each for each in ("watched.py", "web", "code.jsonl.zst", name)]
         environment = os.environ | OFFLINE | {"STEPS": str(steps)}
-        result = run(torchrun_command(world_size, *arguments, *flags), ok=steps < 0, env=environment)
+        result = llama_launcher.ranks(world_size, *arguments, *flags, ok=steps < 0, env=environment)
         ranks = [
             (tmp_path / f"{name}/rows-{rank}-of-{world_size}").read_text().splitlines() for rank in range(world_size)
         ]
@@ -120,7 +124,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def test_chat(tmp_path):
+def test_chat(tmp_path, llama_launcher):
     import transformers
 
     model = tokenizer_folder(tmp_path / "model")
@@ -131,14 +135,14 @@ def test_chat(tmp_path):
     chats = [{"messages": [{"role": role, "content": content} for role, content in chat]} for chat in turns]
     source = tree(tmp_path, {"chats.jsonl": lines(*chats)}) / "chats.jsonl"
     flags = ["--model", model, "--length", 128, "--lr", 0.01]
-    result = python("examples/chat.py", source, tmp_path / "tokens", *flags, env=os.environ | OFFLINE)
+    result = llama_launcher.python("examples/chat.py", source, tmp_path / "tokens", *flags, env=os.environ | OFFLINE)
     assert "1 chats are too long" in result.stdout and losses(result)[-1] < losses(result)[0]
     (batch,) = sf.tokens(tmp_path / "tokens", 10_000, overflow="fit").batch(1, collate=sf.packed_collate())
     learnt = trained().decode(batch["labels"][batch["labels"] >= 0].tolist(), skip_special_tokens=False)
     assert sorted(learnt.split(EOS)[:-1]) == sorted(content for chat in turns for _, content in chat[1::2])
 
 
-def test_image_text(tmp_path):
+def test_image_text(tmp_path, launcher):
     for shard in (0, 2):
         samples = {
             f"{shard:05d}{i:04d}": {"jpg": jpeg(i)[: 300 if i == 7 else None], "txt": b"picture %d" % i, "json": b"{}"}
@@ -149,7 +153,7 @@ def test_image_text(tmp_path):
             [(f"{key}.{f}", data) for key, each in samples.items() for f, data in each.items()],
         )
         (tmp_path / f"{shard:05d}_stats.json").write_text("{}")
-    result = python("examples/image_text.py", f"{tmp_path}/{{00000..00002}}.tar", "--epochs", 5)
+    result = launcher.python("examples/image_text.py", f"{tmp_path}/{{00000..00002}}.tar", "--epochs", 5)
     assert losses(result)[-1] < losses(result)[0] and "['000000007', '000020007']" in result.stdout
 
 
@@ -194,22 +198,7 @@ def write_like_img2dataset(folder, shards, per_shard):
     return scores
 
 
-def kill_when(is_time, command, **options):
-    """SIGKILL for torchrun and for its ranks, which would outlive it."""
-    with psutil.Popen(command, cwd=ROOT, **options) as job:
-        try:
-            deadline = time.monotonic() + 120
-            while not is_time():
-                assert job.poll() is None and time.monotonic() < deadline
-                time.sleep(0.05)
-        finally:
-            for process in [job, *job.children(recursive=True)] if job.poll() is None else []:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-    assert job.returncode == -signal.SIGKILL
-
-
-def test_curate_from_downloads_to_resumed_training(tmp_path, minio, relay, monkeypatch):
+def test_curate_from_downloads_to_resumed_training(tmp_path, launcher, minio, relay, monkeypatch):
     scores = write_like_img2dataset(tmp_path / "pairs", shards=6, per_shard=40)
     pairs = minio.upload(tmp_path / "pairs")
     out = minio.bucket()
@@ -226,23 +215,27 @@ def test_curate_from_downloads_to_resumed_training(tmp_path, minio, relay, monke
     (tmp_path / "captions.csv").write_text("key,caption\n" + "".join(rows))
     (tmp_path / "duplicates.txt").write_text("\n".join(duplicates))
     lists = ["--duplicates", tmp_path / "duplicates.txt", "--captions", tmp_path / "captions.csv"]
-    assert f"chose {len(chosen)} of {len(scores)}" in python("examples/curate.py", "choose", pairs, out, *lists).stdout
+    assert (
+        f"chose {len(chosen)} of {len(scores)}"
+        in launcher.python("examples/curate.py", "choose", pairs, out, *lists).stdout
+    )
 
     # Storage turns each rank's last shard away, and the ranks keep trying, so the kill comes with four finished.
     encode = ["examples/curate.py", "encode", pairs, out]
     relay.fault = lambda request: 503 if re.search(r"/latents/shard-00000[45]", request.path) else None
-    kill_when(lambda: len(minio.fs.glob(f"{out}/latents/*.done")) == 4, torchrun_command(2, *encode))
+    killed = launcher.ranks(2, *encode, ok=False, kill_when=lambda: len(minio.fs.glob(f"{out}/latents/*.done")) == 4)
+    assert killed.returncode == -signal.SIGKILL
     relay.fault = lambda request: None
     relay.requests.clear()
-    assert f"{len(chosen)} samples have latents" in torchrun(2, *encode).stdout
+    assert f"{len(chosen)} samples have latents" in launcher.ranks(2, *encode).stdout
     source_tar = r"/data/(\d+)\.tar(\?|$)"
     assert shards_in_requests("GET", source_tar) == shards_in_requests("PUT", r"/latents/shard-(\d+)") == {4, 5}
 
     relay.requests.clear()
     (tmp_path / "watched.py").write_text(WATCHED_CURATE)
     train = [tmp_path / "watched.py", "train", pairs, out, "--epochs", 1, "--batch-size", 4]
-    assert "saved in epoch 0" in torchrun(2, *train, "--stop-after", 4).stdout
-    assert torchrun(3, *train).stdout == "resumed in epoch 0 on 3 ranks\nfinished epoch 0\n"
+    assert "saved in epoch 0" in launcher.ranks(2, *train, "--stop-after", 4).stdout
+    assert launcher.ranks(3, *train).stdout == "resumed in epoch 0 on 3 ranks\nfinished epoch 0\n"
     assert shards_in_requests("GET", r"/latents/shard-(\d+)\.tar(\?|$)") and not shards_in_requests("GET", source_tar)
 
     def batches_on(world_size):
@@ -268,37 +261,40 @@ def test_curate_from_downloads_to_resumed_training(tmp_path, minio, relay, monke
             assert torch.equal(words, tokenize(f"picture {key}"))
 
 
-def test_speech(tmp_path):
+def test_speech(tmp_path, launcher):
     numbered(
         tmp_path,
         40,
         flac=lambda i: (np.sin(np.arange(4000 + 300 * i) / (2 + i % 2)) / 2, 16000),
         txt=lambda i: "ab"[i % 2],
     )
-    first, *_, last = losses(torchrun(2, "examples/speech.py", tmp_path, "--batch-seconds", 2))
+    first, *_, last = losses(launcher.ranks(2, "examples/speech.py", tmp_path, "--batch-seconds", 2))
     assert last < first
 
 
-def test_video(tmp_path):
+def test_video(tmp_path, launcher):
     speeds = {"slow": video(20), "fast": video(20, size=(192, 128))}
     tree(tmp_path / "videos", {f"{name}/{i}.mp4": data for name, data in speeds.items() for i in range(8)})
     sf.write(tmp_path / "videos", tmp_path / "shards", labels="folders")
-    first, *_, last = losses(python("examples/video.py", tmp_path / "shards", "--frames", 4, "--size", 24))
+    first, *_, last = losses(launcher.python("examples/video.py", tmp_path / "shards", "--frames", 4, "--size", 24))
     assert last < first / 2
 
 
-def test_segmentation(tmp_path):
+def test_segmentation(tmp_path, launcher):
     masks = [np.random.RandomState(i).randint(0, 3, (3, 4), np.uint8).repeat(16, 0).repeat(16, 1) for i in range(32)]
     sf.write([{"jpg": 255 * np.eye(3, dtype=np.uint8)[mask], "png": mask} for mask in masks], tmp_path)
-    assert losses(python("examples/segmentation.py", tmp_path, "--classes", 3, "--size", 32))[-1] < 0.25
+    assert losses(launcher.python("examples/segmentation.py", tmp_path, "--classes", 3, "--size", 32))[-1] < 0.25
 
 
-def test_tabular(tmp_path):
+def test_tabular(tmp_path, launcher):
     rng = random.Random(0)
     (tmp_path / "a.csv").write_text(
         "".join(f"{rng.gauss(i % 3, 0.2)},{rng.random()},kind-{i % 3}\n" for i in range(300))
     )
-    assert losses(python("examples/tabular.py", tmp_path / "a.csv", tmp_path / "shards", "--features", 2))[-1] < 0.4
+    assert (
+        losses(launcher.python("examples/tabular.py", tmp_path / "a.csv", tmp_path / "shards", "--features", 2))[-1]
+        < 0.4
+    )
 
 
 def test_the_gpu_benchmark_runs_on_a_cpu():

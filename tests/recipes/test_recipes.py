@@ -1,4 +1,4 @@
-"""The manual's recipes under torchrun, killed in mid-epoch and started again."""
+"""The manual's recipes on real ranks, killed in mid-epoch and started again."""
 
 import json
 import os
@@ -18,6 +18,7 @@ from tests.recipes import task
 from tests.support.data import flat, numbered
 from tests.support.docs import titled
 from tests.support.lanes import global_batches
+from tests.support.launcher import Launcher
 from tests.support.minio import ROOT
 from tests.support.ranks import python, run_ranks, torchrun
 
@@ -36,14 +37,20 @@ def shards(tmp_path_factory):
     return numbered(tmp_path_factory.mktemp("recipes"), COUNT)
 
 
-def train(recipe, folder, shards, world_size=2, losses=None, **settings):
+@pytest.fixture(scope="module")
+def lightning_launcher():
+    with Launcher("lightning") as launcher:
+        yield launcher
+
+
+def train(launch, recipe, folder, shards, world_size=2, losses=None, **settings):
     """Each rank's batches. Their losses are added to `losses`."""
     folder.mkdir(exist_ok=True)
     shutil.copy(task.__file__, folder)
     (folder / recipe).write_text(titled("docs/trainers.md", recipe))
     log = folder / f"log-{os.urandom(4).hex()}"
     environment = os.environ | {"SHARDS": str(shards), "LOG": str(log), "CUDA_VISIBLE_DEVICES": ""} | settings
-    torchrun(world_size, recipe, cwd=folder, env=environment, ok="KILL_AT" not in settings)
+    launch(world_size, recipe, cwd=folder, env=environment, ok="KILL_AT" not in settings)
 
     def logged(suffix):
         texts = [Path(f"{log}-{rank}{suffix}").read_text() for rank in range(world_size)]
@@ -54,25 +61,29 @@ def train(recipe, folder, shards, world_size=2, losses=None, **settings):
     return logged("")
 
 
-def test_with_lanes_a_job_killed_on_four_and_three_ranks_ends_on_one_as_the_unbroken_run(shards, tmp_path):
+def test_with_lanes_a_job_killed_on_four_and_three_ranks_ends_on_one_as_the_unbroken_run(shards, tmp_path, launcher):
     expected_losses = []
-    expected = global_batches(train("checkpointed.py", tmp_path / "unbroken", shards, 2, expected_losses))
+    expected = global_batches(
+        train(launcher.ranks, "checkpointed.py", tmp_path / "unbroken", shards, 2, expected_losses)
+    )
     batches = []
     losses = []
     for world_size, saved in [(4, 3), (3, 6)]:
-        ranks = train("checkpointed.py", tmp_path / "killed", shards, world_size, losses, KILL_AT=str(saved + 2))
+        ranks = train(
+            launcher.ranks, "checkpointed.py", tmp_path / "killed", shards, world_size, losses, KILL_AT=str(saved + 2)
+        )
         batches += global_batches(ranks)[:saved]
         del losses[len(batches) :]
-    batches += global_batches(train("checkpointed.py", tmp_path / "killed", shards, 1, losses))
+    batches += global_batches(train(launcher.ranks, "checkpointed.py", tmp_path / "killed", shards, 1, losses))
     assert batches == expected and len(expected) > 12
     assert losses == pytest.approx(expected_losses, rel=1e-5)
 
 
-def test_fsdp_killed_on_two_ranks_ends_on_three_as_one_process_would(shards, tmp_path, monkeypatch):
+def test_fsdp_killed_on_two_ranks_ends_on_three_as_one_process_would(shards, tmp_path, launcher, monkeypatch):
     losses = []
-    batches = global_batches(train("fsdp.py", tmp_path, shards, 2, losses, KILL_AT="5"))[:3]
+    batches = global_batches(train(launcher.ranks, "fsdp.py", tmp_path, shards, 2, losses, KILL_AT="5"))[:3]
     del losses[3:]
-    batches += global_batches(train("fsdp.py", tmp_path, shards, 3, losses))
+    batches += global_batches(train(launcher.ranks, "fsdp.py", tmp_path, shards, 3, losses))
 
     for name, value in {"SHARDS": str(shards), "LOG": str(tmp_path / "alone")}.items():
         monkeypatch.setenv(name, value)
@@ -109,16 +120,17 @@ def test_ray_starts_the_ranks_again_and_they_go_on(shards, tmp_path):
         assert logged in [unbroken[:begun] + unbroken[saved:] for begun in (10, 11) for saved in (3, 6, 9)]
 
 
-def test_ddp_ends_with_the_same_weights_or_on_three_ranks_with_the_same_samples(shards, tmp_path):
-    unbroken = train("ddp.py", tmp_path / "unbroken", shards)
-    before = train("ddp.py", tmp_path / "killed", shards, KILL_AT="5")
+def test_ddp_ends_with_the_same_weights_or_on_three_ranks_with_the_same_samples(shards, tmp_path, launcher):
+    """The killed job runs under torchrun itself, so this also shows that the launcher can stand in for it."""
+    unbroken = train(launcher.ranks, "ddp.py", tmp_path / "unbroken", shards)
+    before = train(torchrun, "ddp.py", tmp_path / "killed", shards, KILL_AT="5")
     shutil.copytree(tmp_path / "killed", tmp_path / "three")
-    after = train("ddp.py", tmp_path / "killed", shards)
+    after = train(torchrun, "ddp.py", tmp_path / "killed", shards)
     assert [old[:3] + new for old, new in zip(before, after)] == unbroken
     weights = [torch.load(tmp_path / name / "last.pt")["model"] for name in ("unbroken", "killed")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
-    after = train("ddp.py", tmp_path / "three", shards, 3)
+    after = train(launcher.ranks, "ddp.py", tmp_path / "three", shards, 3)
     first = Counter(flat([[rank[:3] for rank in before], [rank[:2] for rank in after]]))
     for epoch in (first, Counter(flat([rank[2:] for rank in after]))):
         assert (sorted(epoch), epoch.total()) == (list(range(COUNT)), COUNT + 1)
@@ -134,10 +146,13 @@ def test_ddp_ends_with_the_same_weights_or_on_three_ranks_with_the_same_samples(
         ("with_lightning.py", True, 9),
     ],
 )
-def test_no_sample_is_lost_repeated_or_split_twice(shards, tmp_path, recipe, filtered, saved):
+def test_no_sample_is_lost_repeated_or_split_twice(
+    shards, tmp_path, launcher, lightning_launcher, recipe, filtered, saved
+):
     settings = {"FILTERED": "1"} if filtered else {}
-    before = train(recipe, tmp_path, shards, KILL_AT=str(saved + 2), **settings)
-    after = train(recipe, tmp_path, shards, **settings)
+    launch = (lightning_launcher if recipe == "with_lightning.py" else launcher).ranks
+    before = train(launch, recipe, tmp_path, shards, KILL_AT=str(saved + 2), **settings)
+    after = train(launch, recipe, tmp_path, shards, **settings)
     for rank in range(2):
         pipe = task.make_pipeline(shards, filtered, rank=rank, world_size=2)
         unbroken = sf.Loader(pipe, workers=0, steps_per_epoch=6 if filtered else None)
