@@ -12,6 +12,7 @@ import shardflow as sf
 from shardflow.passes.shared_epoch import SharedEpoch
 from tests.support.data import damage, flat, ids, numbered, numbered_tars, plain
 from tests.support.ranks import python, run_ranks
+from tests.support.torch_workers import check_pass_fails
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital' is deprecated")
 
@@ -86,16 +87,13 @@ def test_workers_split_an_endless_stream(folder):
 
 
 def test_unknown_length_on_several_ranks_is_refused(folder):
-    with pytest.raises(sf.ShardflowError, match='uneven="keep"'):
-        list(under(ids(folder, rank=0, world_size=2).filter(bool), 1))
+    check_pass_fails(under(ids(folder, rank=0, world_size=2).filter(bool), 1), 'uneven="keep"')
 
 
 def test_errors_cross_from_workers(tmp_path):
     damage(numbered(tmp_path, 8, txt=lambda i: f"text {i}."), b"text 3.")
-    with pytest.raises(sf.ShardflowError, match="000003"):
-        list(under(ids(tmp_path), 2))
-    with pytest.raises(sf.ShardflowError, match="empty"):
-        list(under(ids(tmp_path, errors="skip").filter(lambda s: False), 2))
+    check_pass_fails(under(ids(tmp_path), 2), "000003")
+    check_pass_fails(under(ids(tmp_path, errors="skip").filter(lambda s: False), 2), "empty")
 
 
 def test_spawned_workers_learn_the_rank_from_the_process_group(folder):

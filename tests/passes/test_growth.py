@@ -11,6 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import shardflow as sf
 from tests.support.data import flat, ids
 from tests.support.resuming import advance, run_until
+from tests.support.torch_workers import check_first_batch_fails
 from tests.support.views import described, grow
 
 OLD = list(range(23))
@@ -173,5 +174,4 @@ def test_workers_that_repeat_cannot_agree_and_are_refused(folders):
     next(iter(first))
     second = StatefulDataLoader(growing(new).repeat().batch(2), None, num_workers=2)
     second.load_state_dict(first.state_dict())
-    with pytest.raises(sf.ShardflowError, match="no worker knows"):
-        next(iter(second))
+    check_first_batch_fails(second, "no worker knows")
