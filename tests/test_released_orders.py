@@ -87,7 +87,8 @@ def run_job(data, name, kind, count, job, states=None):
 
 def run_stateful(data, name, kind, state=None):
     def loader():
-        return StatefulDataLoader(build(data, name, kind, COUNTS[1]), batch_size=None, num_workers=2)
+        # As lists, since torch opens a connection and a block of shared memory for each tensor that a worker sends.
+        return StatefulDataLoader(build(data, name, kind, COUNTS[1]), batch_size=None, num_workers=2, collate_fn=plain)
 
     running = loader()
     batches = []
