@@ -1,5 +1,6 @@
 """Faults that are particular to S3, and those of commands and other file systems."""
 
+import contextlib
 import gzip
 import itertools
 import threading
@@ -47,9 +48,19 @@ def test_a_cut_read_goes_on_at_its_offset(folder, remote, relay, index, no_hedge
     assert relay.bytes_sent(r"\.tar$") <= sum(path.stat().st_size for path in folder.glob("*.tar"))
 
 
+class WithoutRetryAfter(Relay):
+    """A request that meets MinIO as it starts is told to come back in 60 s, and the loader would obey."""
+
+    @contextlib.contextmanager
+    def respond(self, request, body):
+        with super().respond(request, body) as (status, headers, parts):
+            headers.pop("Retry-After", None)
+            yield status, headers, parts
+
+
 @both_ways
 def test_the_server_may_restart(folder, minio, tmp_path, index):
-    with Minio(tmp_path) as server, Relay(server.port) as relay:
+    with Minio(tmp_path) as server, WithoutRetryAfter(server.port) as relay:
         url, requests = server.upload(folder), itertools.count()
         restart = threading.Thread(target=server.start)
 
