@@ -297,8 +297,9 @@ def test_tabular(tmp_path, launcher):
     )
 
 
-def test_the_gpu_benchmark_runs_on_a_cpu():
-    output = python("-m", "tools.bench.gpu", "--device", "cpu", "--batch-size", 2, "--steps", 1, "--depths", 1).stdout
+def test_the_gpu_benchmark_runs_on_a_cpu(launcher):
+    flags = ["--device", "cpu", "--batch-size", 2, "--steps", 1, "--depths", 1]
+    output = launcher.python("-m", "tools.bench.gpu", *flags).stdout
     assert all(part in output for part in ("host to device", "fed by shardflow", "fed by webdataset"))
 
 

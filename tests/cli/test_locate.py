@@ -9,7 +9,7 @@ from PIL import Image
 import shardflow as sf
 from tests.support.data import jpeg, numbered
 from tests.support.minio import ROOT
-from tests.support.ranks import cli
+from tests.support.ranks import python
 
 JOB = """
 import os
@@ -25,14 +25,14 @@ def blend():
 
 
 @pytest.fixture(scope="module")
-def locate(tmp_path_factory):
+def locate(tmp_path_factory, launcher):
     root = tmp_path_factory.mktemp("locate")
     numbered(root / "shards", 48, jpg=jpeg)
     (root / "job.py").write_text(JOB)
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
 
-    def run(*arguments, **options):
-        return cli("locate", *arguments, cwd=root, env=environment, **options)
+    def run(*arguments, start=launcher.python, **options):
+        return start("-m", "shardflow", "locate", *arguments, cwd=root, env=environment, **options)
 
     run.root = root
     return run
@@ -45,7 +45,8 @@ def test_it_lists_each_ranks_samples_at_a_step_of_the_whole_run(locate):
     loader.set_epoch(1)
     expected = list(loader)[2]["__key__"]
     assert sorted(sample["key"] for batch in found for sample in batch["samples"]) == sorted(expected)
-    lines = locate("job:pipe", "--lanes", 4, "--epoch", 1, "--step", 2).stdout.splitlines()
+    # In a fresh interpreter, where nothing has imported torch before the command.
+    lines = locate("job:pipe", "--lanes", 4, "--epoch", 1, "--step", 2, start=python).stdout.splitlines()
     assert lines[0] == "rank 0, epoch 1, step 2:" and [line.split()[0] for line in lines[1:]] == expected
 
 

@@ -6,6 +6,7 @@ Unlike a child of multiprocessing, a script here ends as under `python`: its exi
 import gc
 import importlib
 import os
+import runpy
 import sys
 import types
 from multiprocessing.connection import Connection
@@ -39,6 +40,19 @@ def run_script(arguments, cwd, environment, stdout, stderr):
     # Fresh processes would not draw the same numbers. Python's own generator sees to that by itself.
     importlib.import_module("numpy.random").seed()
     importlib.import_module("torch").default_generator.seed()
+    if arguments[0] == "-m":
+        run_module(arguments[1:])
+    else:
+        run_file(arguments)
+
+
+def run_module(arguments):
+    sys.argv = arguments
+    sys.path[0] = os.getcwd()
+    runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+
+
+def run_file(arguments):
     script = Path(arguments[0]).resolve()
     sys.argv = arguments
     sys.path[0] = str(script.parent)
