@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardflow.archive.zstandard import zstd
 from tests.support.data import jpeg, write_tar
-from tests.support.docs import code, titled
+from tests.support.docs import blocks, code, titled
 from tests.support.media import sound, video
 from tests.support.ranks import run, run_ranks
 from tests.support.tokens import chat_model, text, tokenizer_folder
@@ -34,6 +34,7 @@ def pairs(root):
     for shard in range(2):
         own = keys[30 * shard :][:30]
         members = [{f"{key}.jpg": jpeg(int(key)), f"{key}.json": b"{}", f"{key}.txt": b"old"} for key in own]
+        members[15][f"{own[15]}.jpg"] = jpeg(0)[:200]
         write_tar(root / f"pairs/{shard:05d}.tar", [member for sample in members for member in sample.items()])
         tree(root, {f"pairs/{shard:05d}.parquet": parquet(key=own, width=[40 * int(key) for key in own])})
     captions = "".join(f"{key},picture {key}\n" for key in keys)
@@ -121,14 +122,14 @@ def test_a_guide_ends_in_a_run_that_resumes(guide, make_files, scripts, world_si
         minio.fs.makedirs("bucket", exist_ok=True)
         environment["AWS_ENDPOINT_URL"] = minio.endpoint
     make_files(tmp_path)
-    sources = {name: titled(page, name) for name in scripts}
+    sources = {title: source for _, title, source in blocks(page) if title}
     sources["loop.py"] = titled("docs/guides/classification.md", "loop.py")
     for name, source in sources.items():
         (tmp_path / name).write_text(re.sub(r"(SAVE_EVERY = |save_steps=)500", rf"\g<1>{SAVE_EVERY}", source))
     assert "Traceback" not in run(["sh", "-ec", code(page, "sh")], cwd=tmp_path, env=os.environ | environment).stderr
 
     def on_rank(rank):
-        os.environ.update(environment)
+        os.environ.update(environment, WORLD_SIZE=str(world_size))
         os.chdir(tmp_path)
         sys.path.insert(0, str(tmp_path))
         dist.init_process_group = lambda backend: None  # the ranks are joined already, and stay so from run to run
