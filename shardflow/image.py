@@ -38,6 +38,8 @@ class Normalize:
             raise ValueError(
                 "mean and std need one value for each channel, no std may be 0, and dtype must be floating"
             )
+        self._mean = tuple(map(float, mean))
+        self._std = tuple(map(float, std))
         self._dtype = dtype
         self._only = None if only is None else frozenset([only] if isinstance(only, (str, int)) else only)
         self._warned = False
@@ -45,6 +47,10 @@ class Normalize:
         shift = torch.tensor([-m / s for m, s in zip(mean, std)], device="cpu").view(-1, 1, 1)
         self._channels = len(mean)
         self._on = {torch.device("cpu"): (scale, shift)}
+
+    def __repr__(self) -> str:
+        only = "" if self._only is None else f", only={sorted(self._only, key=str)}"
+        return f"Normalize({self._mean}, {self._std}, {self._dtype}{only})"
 
     def _has_image_shape(self, tensor: torch.Tensor) -> bool:
         return tensor.dtype == torch.uint8 and tensor.ndim >= 3 and tensor.shape[-3] == self._channels

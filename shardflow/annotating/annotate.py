@@ -20,6 +20,7 @@ from shardflow.pipeline import Pipeline
 from shardflow.plan.split import Layout
 from shardflow.sources.indexed import IndexedSource
 from shardflow.sources.shards import ShardSource
+from shardflow.stages.aspect import ChooseSize
 from shardflow.stages.collate import Unbatch
 from shardflow.stages.functions import Expand
 from shardflow.storage import urls
@@ -73,7 +74,7 @@ def annotate(
     layout = pipe._layout()
     together = not check_part(part) and layout.world_size > 1 and layout == group_layout()
     check_replacing(append, overwrite, shared=bool(part) or (layout.world_size > 1 and not together))
-    jobs = _jobs(recipe, fn, with_values=not part and layout.world_size == 1)
+    jobs = _jobs(recipe, fn, options.get("normalize"), with_values=not part and layout.world_size == 1)
     storage = shards.storage if storage_options is None else Storage(storage_options)
     side_set = SideSet(shards, storage, urls.normalize(dest))
 
@@ -88,8 +89,8 @@ def annotate(
         waiting, _ = side_set.survey(own, jobs, append)
         if len(waiting) < len(own):
             log.warning(
-                "%s: %d of %d shards are there already, and are kept. If fn now gives other values, through anything "
-                "but its own code or its model's weights, pass overwrite=True",
+                "%s: %d of the %d shards that fall to this process are there already, and are kept. If fn now gives "
+                "other values, through anything but its own code or its model's weights, pass overwrite=True",
                 side_set.name,
                 len(own) - len(waiting),
                 len(own),
@@ -111,7 +112,7 @@ def _in_stored_order(recipe: Recipe) -> Recipe:
     batches = [operation for operation in operations if isinstance(operation, Grouped)]
     others = [operation for operation in operations if not isinstance(operation, Grouped)]
     if len(batches) != 1 or not all(
-        isinstance(each, Stage) and not isinstance(each, (Expand, Unbatch)) for each in others
+        isinstance(each, (Stage, ChooseSize)) and not isinstance(each, (Expand, Unbatch)) for each in others
     ):
         raise ShardflowError(
             "annotate needs to know each value's sample, so the pipeline must have one batch or bucket, and no take, "
@@ -136,15 +137,22 @@ def _skipping(operation: Any) -> Any:
     return operation
 
 
-def _jobs(recipe: Recipe, fn: Any, with_values: bool) -> list[Job]:
+def _jobs(recipe: Recipe, fn: Any, normalize: Any, with_values: bool) -> list[Job]:
     """The batch size may change at a restart."""
     assert isinstance(recipe.source, IndexedSource)
     method = Fingerprint()
     values = Fingerprint()
     method.add((recipe.options.seed, recipe.source.shards.fields))
+    if normalize:
+        method.add(repr(normalize))
     for operation in recipe.operations:
-        for stage in (*operation.before, operation.collate) if isinstance(operation, Grouped) else (operation,):
-            add_stage(method, values, stage)
+        if isinstance(operation, ChooseSize):
+            method.add(operation.signature())
+        elif isinstance(operation, Grouped):
+            for stage in (*operation.before, operation.collate):
+                add_stage(method, values, stage)
+        else:
+            add_stage(method, values, operation)
     add_method(method, fn)
     add_function(values, fn, with_values=True)
     return jobs_for(recipe.source.shards, method.hexdigest(), values.hexdigest() if with_values else "")

@@ -23,6 +23,7 @@ from shardflow.errors import annotate as add_note
 from shardflow.execute.failures import check_total
 from shardflow.fields import base
 from shardflow.fields.encode import encode
+from shardflow.graph.addresses import first_sample
 from shardflow.loader import Loader
 from shardflow.passes.caller import Asked
 from shardflow.passes.position import Position
@@ -94,7 +95,7 @@ class Annotator:
         places: dict[int, tuple[int, int]] = {}
         if stored:
             for batch, address in self._batches(number):
-                samples = [stored[spot_of(member).position] for member in address[1]]
+                samples = [stored[spot_of(first_sample(member)[1]).position] for member in address[1]]
                 samples = self._in_order_of(batch, samples, keys)
                 for sample, fields in zip(samples, self._apply(batch, samples, keys)):
                     with as_storage_error(SCRATCH):

@@ -27,6 +27,7 @@ def add_method(fingerprint: Fingerprint, function: Any) -> None:
             unseen += value
         elif _is_model(value):
             _add_weights(fingerprint, value)
+            _add_weightless_layers(fingerprint, value)
         elif isinstance(value, FUNCTIONS):
             unseen += [*parts_of(value), *named_by(value)]
         elif isinstance(value, (list, dict)):
@@ -46,6 +47,14 @@ def _add_weights(fingerprint: Fingerprint, model: Any) -> None:
             fingerprint.add(weights[:: len(weights) // _WEIGHTS_SEEN + 1])
         except (RuntimeError, ValueError, TypeError, NotImplementedError):  # lazy, offloaded or quantized
             fingerprint.add(None)
+
+
+def _add_weightless_layers(fingerprint: Fingerprint, model: Any) -> None:
+    """Only torch's own, such as a pooling. Wrappers come and go between runs, and the user's may print a rank."""
+    for layer in model.modules():
+        is_bare = not any(True for _ in itertools.chain(layer.children(), layer.parameters()))
+        if is_bare and type(layer).__module__.startswith("torch.nn.modules."):
+            fingerprint.add(repr(layer))
 
 
 def add_stage(fingerprint: Fingerprint, values: Fingerprint, stage: Any) -> None:

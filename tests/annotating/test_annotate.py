@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardflow as sf
-from tests.support.data import contents, damage, write_tar
+from tests.support.data import contents, damage, jpeg, numbered, write_tar
 from tests.support.ranks import run_ranks
 from tests.support.views import described, grow
 
@@ -282,3 +282,44 @@ def test_weights_are_seen_through_helpers_comprehensions_and_holders(source, tmp
     HOLDER.model.weight.data[1:] += 1
     with pytest.raises(sf.ShardflowError, match="overwrite"):
         run()
+
+
+def test_another_normalize_or_pooling_is_not_taken_for_the_same_job(tmp_path):
+    source = numbered(tmp_path / "photos", 6, jpg=jpeg)
+
+    def run(pooling, mean):
+        model = torch.nn.Sequential(pooling)
+        pipe = sf.shards(source).decode(jpg=sf.image.CenterCrop(8)).batch(3)
+        normalize = mean and sf.image.Normalize([mean] * 3, [1] * 3)
+        return sf.annotate(
+            pipe, tmp_path / "side", lambda batch: {"y.npy": model(batch["jpg"].float())}, normalize=normalize
+        )
+
+    run(torch.nn.AvgPool2d(2), 0.5)
+    assert run(torch.nn.AvgPool2d(2), 0.5).already_done
+    for pooling, mean in [
+        (torch.nn.AvgPool2d(2), 0.4),
+        (torch.nn.AvgPool2d(2), None),
+        (torch.nn.AvgPool2d(4), 0.5),
+        (torch.nn.MaxPool2d(2), 0.5),
+    ]:
+        with pytest.raises(sf.ShardflowError, match="overwrite"):
+            run(pooling, mean)
+
+
+def test_aspect_buckets_keep_each_value_with_its_sample(tmp_path):
+    shapes = [(40, 42), (70, 30), (33, 60)]
+    source = numbered(tmp_path / "photos", 25, jpg=lambda i: jpeg(i, shapes[i % 3]))
+    sizes = [(8, 8), (6, 12), (12, 6)]
+
+    def run(sizes):
+        buckets = sf.image.AspectBuckets(sizes)
+        pipe = sf.shards(source).bucket(key=buckets, size=2).decode(jpg=buckets)
+        return sf.annotate(pipe, tmp_path / "side", lambda batch: {"crop.npy": batch["jpg"]})
+
+    assert run(sizes).samples == 25
+    for i, crop in enumerate(stored(source, tmp_path / "side", "crop.npy")):
+        assert crop == sf.image.CenterCrop(sizes[i % 3])(jpeg(i, shapes[i % 3])).tolist()
+    assert run(sizes).already_done
+    with pytest.raises(sf.ShardflowError, match="overwrite"):
+        run(sizes[:2])
