@@ -1,6 +1,7 @@
 """The values that `attach` is given, from tables or from other shards. They wait in a local file for their turn."""
 
 import itertools
+import logging
 import math
 import os
 import pickle
@@ -28,6 +29,8 @@ from shardflow.writer.sources.columns import Row, RowToSample
 from shardflow.writer.sources.formats import check_options
 from shardflow.writer.sources.tables import Table
 from shardflow.writer.sources.tars import Tars
+
+log = logging.getLogger("shardflow")
 
 Fields = Mapping[str, Any] | Iterable[str] | str | None
 # From a key and its stored value to the fields that it has, and the name of one that it lacks, if any.
@@ -111,7 +114,7 @@ def open_values(
         classes = known_classes
         job.add(classes)
     convert = _FromTable.of(table, classes)
-    return Values(table.name, lambda: _from_table(table, key, convert.columns), convert, classes)
+    return Values(table.name, lambda: convert.batches(table, key), convert, classes)
 
 
 def _check_names(fields: Mapping[str, Any]) -> None:
@@ -149,16 +152,6 @@ class _FromShards:
         return value, next((name for name in self._fields or self._seen if name not in value), None)
 
 
-def _from_table(table: Table, key: str, columns: list[str] | None) -> Iterator[tuple[list[Any], Iterable[Any]]]:
-    if columns is not None:
-        for keys, *cells in table.batches([key, *columns]):
-            yield tables.key_texts(keys), zip(*cells)
-        return
-    rows = table.sound_rows()
-    while batch := [row.cells for row in itertools.islice(rows, 256)]:
-        yield tables.key_texts(cells.get(key) for cells in batch), batch
-
-
 @dataclass
 class _FromTable:
     """Converts cells as `write` does, except that an empty one is a field that the sample lacks."""
@@ -181,15 +174,35 @@ class _FromTable:
         texts = [field for field in single if base.extension(field) in base.TEXT]
         return _FromTable(table.name, load, columns, single, texts[0] if texts and len(lists) == 1 else None)
 
+    def batches(self, table: Table, key: str) -> Iterator[tuple[list[Any], Iterable[Any]]]:
+        """Empty text is a value, but more often a caption that failed, so it is counted."""
+        empty = {column: 0 for field, column in self.single.items() if base.extension(field) in base.TEXT}
+        if self.columns is None:
+            rows = table.sound_rows()
+            while batch := [row.cells for row in itertools.islice(rows, 256)]:
+                for column in empty:
+                    empty[column] += [cells.get(column) for cells in batch].count("")
+                yield tables.key_texts(cells.get(key) for cells in batch), batch
+        else:
+            for keys, *columns in table.batches([key, *self.columns]):
+                for column in empty:
+                    empty[column] += columns[self.columns.index(column)].count("")
+                yield tables.key_texts(keys), zip(*columns)
+        for column, count in empty.items():
+            if count:
+                log.warning(
+                    f"{self.name}: the column {column!r} has empty text in {count:,} of its rows, which is attached "
+                    'as it is. To keep the old text, leave those rows out, and use missing="keep" (--missing keep)'
+                )
+
     def __call__(self, key: str, value: Any) -> tuple[dict[str, bytes], str | None]:
         if self.text_field and type(value[0]) is str:
             return {self.text_field: value[0].encode()}, None
         cells = value if self.columns is None else dict(zip(self.columns, value))
         empty = [field for field, column in self.single.items() if self._is_empty(field, cells.get(column))]
         row = Row(self.name, f"the row with the key {key!r}", cells)
-        return {field: self.load.encoded(row, field) for field in self.load.fields if field not in empty}, next(
-            iter(empty), None
-        )
+        fields = {field: self.load.encoded(row, field) for field in self.load.fields if field not in empty}
+        return fields, empty[0] if empty else None
 
     def _is_empty(self, field: str, cell: Any) -> bool:
         """In a CSV file an empty caption is still a caption."""

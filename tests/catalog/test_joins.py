@@ -210,3 +210,15 @@ def test_a_state_that_the_first_release_saved_on_a_new_index_loads(source, monke
     assert json.loads(state["shardflow"])["data"] != json.loads(loader.state_dict()["shardflow"])["data"]
     loader.load_state_dict(state)
     assert sorted(flat([taken, list(loader)])) == list(range(40))
+
+
+def test_reading_a_sample_that_a_side_set_has_no_value_for_warns_once(source, tmp_path, caplog):
+    sf.select(source, tmp_path / "narrow", where="score < 3")
+    sf.select(source, tmp_path / "wide", where="score < 5")
+    sf.attach(source, tmp_path / "side", captions(tmp_path / "t.csv", range(40)), view=tmp_path / "narrow")
+    read_all(sf.shards(source, view=tmp_path / "narrow", join=tmp_path / "side"))
+    read_all(sf.shards(source, view=tmp_path / "wide", join=tmp_path / "side", fields=["cls"]))
+    assert "has no value" not in caplog.text
+    samples, _ = read_all(sf.shards(source, view=tmp_path / "wide", join=tmp_path / "side"))
+    assert [sample["txt"] for sample in samples[2:4]] == [b"new 2", b"old 3"]
+    assert caplog.text.count("has no value for some samples that are read") == 1

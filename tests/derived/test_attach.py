@@ -277,3 +277,11 @@ def test_append_with_no_new_shards_is_refused(source, tmp_path):
     sf.attach(source, tmp_path / "side", captions(tmp_path / "a.csv", range(9)), missing="keep")
     with pytest.raises(sf.ShardflowError, match="only for new shards"):
         sf.attach(source, tmp_path / "side", captions(tmp_path / "b.csv", range(9, 20)), missing="keep", append=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_empty_text_replaces_a_caption_with_a_warning(source, tmp_path, caplog, kind):
+    rows = [{"key": key(i), "txt": f"new {i}" if i % 10 else ""} for i in range(30)]
+    sf.attach(source, tmp_path / "side", write_table(tmp_path / f"t.{kind}", rows))
+    assert joined(source, tmp_path / "side") == [row["txt"] for row in rows]
+    assert "the column 'txt' has empty text in 3 of its rows" in caplog.text
