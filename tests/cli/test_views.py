@@ -60,3 +60,11 @@ def test_verify_checks_what_a_loader_would_read(made, tmp_path):
     assert "9 samples in 3 shards: all sound" in through(root, "verify", "--decode")
     damage(root / "side", b"new 14.")
     assert 'side/shard-000001.tar: sample "000014", field "txt"' in through(root, "verify", ok=False)
+
+
+def test_an_option_that_is_given_twice_is_not_silently_dropped(made, tmp_path):
+    conditions = ["--where", "cls > 3", "--where=cls < 9"]
+    result = cli("select", "data", tmp_path / "view", *conditions, cwd=made[0], ok=False)
+    assert "--where takes one value" in result.stderr and not (tmp_path / "view").exists()
+    result = cli("verify", "data", "--workers", 2, "--workers", 0, "--json", "--json", cwd=made[0])
+    assert result.stderr == "note: --workers takes one value, and was given 2; the last counts\n"
