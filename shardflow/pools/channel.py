@@ -100,7 +100,8 @@ def _parts(message: Any) -> list[memoryview]:
         return False
 
     _Pickler(stream, protocol=5, buffer_callback=in_band).dump(message)
-    return [*parts, stream.getbuffer()]
+    # Not getbuffer: from Python 3.15, a stream that is collected together with its view prints an error.
+    return [*parts, memoryview(stream.getvalue())]
 
 
 def _parts_of_deep(message: Any) -> list[memoryview]:
