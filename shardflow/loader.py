@@ -112,6 +112,7 @@ class Loader:
         self._rank_timeout = rank_timeout
         self._steps = None if steps_per_epoch is None else check_int(steps_per_epoch, "steps_per_epoch")
         self._lanes = _checked_lanes(lanes, same_shards)
+        self._accumulation = 1  # steps for each of the optimizer's, where a trainer has said so
         self._program = self._compile()
         self._settings = Settings(
             workers=count,
@@ -288,7 +289,7 @@ class Loader:
     def _passing(self, skipped: int | None) -> Generator[Any, None, None]:
         layout = self._look_up_layout()
         if isinstance(self._program.source, LanesSource):
-            self._program.source.warn_of_accumulation(layout.world_size)
+            self._program.source.warn_of_accumulation(layout.world_size, self._accumulation)
         agreed = needs_agreement(self._program, layout)
         if agreed and not group_layout():
             raise ShardflowError(

@@ -13,7 +13,7 @@ log = logging.getLogger("shardflow")
 def warn_of_lost_length(recipe: Recipe) -> None:
     if recipe.source.exact and compile_recipe(recipe).counted[-1]:
         log.warning(
-            "under a DataLoader with several workers an exact mix has no fixed count, and gives a few more batches "
+            "under a DataLoader with several workers an exact mix has no known length, and gives a few more batches "
             "than len() says. A trainer that stops at len() loses those; use sf.Loader"
         )
 

@@ -25,7 +25,7 @@ from tests.support.launcher import Launcher
 from tests.support.media import video
 from tests.support.minio import ROOT, free_port
 from tests.support.ranks import cli, python, run, torchrun_command
-from tests.support.tokens import EOS, text, tokenizer_folder, trained
+from tests.support.tokens import EOS, chat_model, text, tokenizer_folder, trained
 from tests.support.trees import lines, parquet, tree
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -118,19 +118,8 @@ def test_language_model(tmp_path, llama_launcher):
     assert shares == pytest.approx([80, 20, 50, 50], abs=0.1)
 
 
-CHAT_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}:{{ message.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
-
-
 def test_chat(tmp_path, llama_launcher):
-    import transformers
-
-    model = tokenizer_folder(tmp_path / "model")
-    (model / "chat_template.jinja").write_text(CHAT_TEMPLATE)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes)).save_pretrained(model)
+    model = chat_model(tmp_path / "model")
     turns = [[("user", text(i, 200 if i == 5 else 2)), ("assistant", f"row {i}")] * (1 + i % 2) for i in range(40)]
     chats = [{"messages": [{"role": role, "content": content} for role, content in chat]} for chat in turns]
     source = tree(tmp_path, {"chats.jsonl": lines(*chats)}) / "chats.jsonl"

@@ -39,8 +39,8 @@ def locate(
 ) -> None:
     """List the samples that a job trains on at one step, or draw them.
 
-    RANK and WORLD_SIZE are set for each rank in turn. Where the count is fixed, only indexes are read; otherwise the
-    pipeline runs up to that step.
+    The module is imported, so it must train only under `if __name__ == "__main__"`. RANK and WORLD_SIZE are set for
+    each rank in turn. Where the length is known, only indexes are read; otherwise the pipeline runs up to that step.
 
     \b
     Examples:

@@ -102,13 +102,15 @@ def verify(shards: ShardSet, decode: bool, workers: int, as_json: bool) -> bool:
         if found["ok"]
         else f"{plural(len(found['bad_samples']), 'bad sample')}, {plural(len(found['bad_shards']), 'bad shard')}"
     )
+    checked = plural(found["samples"], "sample")
     if not shards.view and found["ok"] and every and all(shards.table.tokens):
         found["tokens"] = sum(notes["count"] for notes in shards.table.tokens if notes)
+        checked = plural(sum(notes["documents"] for notes in shards.table.tokens if notes), "document")
         verdict += f", with {plural(found['tokens'], 'token')}"
     if unindexed:
         verdict += f" ({plural(unindexed, 'shard')} had no index, and so no checksums)"
     if as_json:
         print(json.dumps(found, indent=2))
     else:
-        print(f"{plural(found['samples'], 'sample')} in {plural(len(every), 'shard')}: {verdict}")
+        print(f"{checked} in {plural(len(every), 'shard')}: {verdict}")
     return found["ok"]

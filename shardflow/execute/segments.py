@@ -140,7 +140,7 @@ class SegmentNode(Node):
                 candidate = self.upstream.stand_in(member, number)
                 self.upstream.derive([candidate], trial=True)
                 return candidate
-        raise Lost.because("no stand-in passes the stages before the batch")
+        raise Lost.because("no replacement passes the stages before the batch")
 
     def derive(self, addresses: Sequence[Address], trial: bool = False) -> Chunk:
         plain = list(map(unwrapped, addresses))

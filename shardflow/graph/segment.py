@@ -14,6 +14,7 @@ from shardflow.batches import columns
 from shardflow.batches.columns import Column
 from shardflow.batches.placing import Place
 from shardflow.errors import ShardflowError, StorageError, annotate
+from shardflow.fields import base
 from shardflow.limits import Limits
 from shardflow.plan import hashing
 from shardflow.pools.crew import Crew
@@ -116,7 +117,10 @@ def own_key(item: Any) -> str | None:
 def missing_field(spec: str, present: Iterable[Any]) -> Bad:
     seen = [str(name) for name in present if name not in ("__key__", "__url__")]
     rule = f" ({DOT_RULE})" if any("." in name for name in seen) else ""
-    return Bad(spec, f"{NO_SUCH_FIELD}; the sample has {', '.join(seen) or 'none'}{rule}")
+    media = next((kind for kind in (base.IMAGE, base.AUDIO, base.VIDEO) if spec in kind), ())
+    others = [name for name in seen if name in media]
+    hint = f'; rename({spec}="{spec};{others[0]}") takes either' if others else ""
+    return Bad(spec, f"{NO_SUCH_FIELD}; the sample has {', '.join(seen) or 'none'}{rule}{hint}")
 
 
 def by_layout(

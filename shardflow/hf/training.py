@@ -16,6 +16,7 @@ class TrainingBatches:
 
     def __init__(self, loader: Loader, prepare: Callable[[Any], Any], accumulation: int) -> None:
         self.loader = loader
+        loader._accumulation = accumulation
         self._prepare = prepare
         self._accumulation = accumulation
         self._iterator: Iterator[Any] | None = None

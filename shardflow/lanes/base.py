@@ -97,10 +97,10 @@ class LanesSource(Source):
     def explain(self, failure: Failure) -> str:
         return self._data.explain(failure)
 
-    def warn_of_accumulation(self, world_size: int) -> None:
-        """The loader cannot see over how many steps the gradients are accumulated."""
+    def warn_of_accumulation(self, world_size: int, accumulation: int) -> None:
+        """Only a trainer knows the `accumulation`; without one it is taken to be 1."""
         items = world_size * self.batching.size
-        if items % self.lanes and not self._warned:
+        if items * accumulation % self.lanes and not self._warned:
             self._warned = True
             log.warning(
                 "lanes=%d does not divide the %d items that %d ranks take at a step. The global batches are the same "

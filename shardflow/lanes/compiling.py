@@ -36,7 +36,7 @@ def compile_lanes(recipe: Recipe, endless: bool, lanes: Lanes) -> Program:
     else:
         if uneven == "keep" and batching.drop_last and not front.endless[-1]:
             raise ValueError(
-                'with lanes and uneven="keep", batches get shorter as lanes run dry, and drop_last would drop other '
+                'with lanes and uneven="keep", batches get shorter as lanes run out, and drop_last would drop other '
                 'items at each world size; use uneven="drop"'
             )
         source = RunningLanes(front, batching)

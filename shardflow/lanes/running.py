@@ -153,7 +153,7 @@ class _Dealing(LanesNode):
             if found := list(filter(None, items)):
                 if left_out and self.uneven == "keep":
                     self.resources.warn_once(
-                        'with uneven="keep", a step whose lanes have all run dry is left out, so the rest of this '
+                        'with uneven="keep", a step whose lanes have all run out is left out, so the rest of this '
                         'epoch has other global batches at each world size; with "mask" they stay the same'
                     )
                 return Chunk.of(found)
@@ -171,7 +171,7 @@ class _Dealing(LanesNode):
             padding = sum(max(0, self._end - lane.known_turns) for lane in self._own)
             counts["padded_batches"] += math.ceil(padding * scale / ending.size)
             share = padding / max(1, self._end * len(self._own))
-            what = "of its items were padding, because its lanes ran dry before others"
+            what = "of its items were padding, because its lanes ran out before others"
         else:
             front = self._front_program
             layout = Layout(0, self.source.lanes)
@@ -181,7 +181,7 @@ class _Dealing(LanesNode):
             unread = held + sum(each.left for each in progress if each)
             counts["dropped_samples"] += round(unread * scale)
             share = unread / max(1, unread + self._end * len(self._own))
-            what = "of its data was left out, because a lane ran dry"
+            what = "of its data was left out, because a lane ran out"
         if share > WARN_SHARE:
             log.warning("rank %d: about %.0f%% %s; steps_per_epoch would waste nothing", self.rank, 100 * share, what)
 

@@ -103,7 +103,7 @@ class AgreedEnd(EndPolicy):
             return True
         unread, share = self._unread()
         self._cursor.counts["dropped_samples"] += unread
-        self._warn(f"about {unread:,} of its samples were left out, because another rank ran dry", share)
+        self._warn(f"about {unread:,} of its samples were left out, because another rank ran out", share)
         return False
 
     def _without_own_batch(self, step: int) -> bool:

@@ -203,10 +203,13 @@ def _collate(padding: pad_collate | None, items: Column, keys: Sequence[str], re
     try:
         return collator.collate(items)
     except _Mismatch as mismatch:
+        advice = "Make them alike first (sf.image's crops, to_tuple, rename)"
+        if mismatch.what.startswith("fields"):
+            advice = "Keep only the fields that all samples have, with to_tuple or rename(keep=False)"
         raise Unalike(
             f'samples "{keys[0]}" and "{keys[mismatch.other]}" cannot share a batch: they have {mismatch.what}'
-            f"{' at sample' + mismatch.path if mismatch.path else ''}. Make them alike first (sf.image's crops, "
-            "to_tuple, rename), or pass batch a collate such as sf.pad_collate() or list"
+            f"{' at sample' + mismatch.path if mismatch.path else ''}. {advice}, "
+            "or pass batch a collate such as sf.pad_collate() or list"
         ) from None
     except _NoTensorForm as number:
         raise ShardflowError(

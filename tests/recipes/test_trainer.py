@@ -326,3 +326,9 @@ def test_the_manuals_recipe(tmp_path, monkeypatch, capsys):
     second = runpy.run_path("recipe.py")["trainer"]
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
     assert second._initial_global_step and capsys.readouterr().out.count("eval_loss") >= 2
+
+
+@pytest.mark.parametrize(("accumulation", "warns"), [(2, False), (3, True)])
+def test_lanes_warn_only_of_an_accumulation_that_does_not_fit(folder, tmp_path, caplog, accumulation, warns):
+    train(loader(rows(folder), 2, lanes=4), tmp_path, max_steps=1, gradient_accumulation_steps=accumulation)
+    assert ("accumulate gradients" in caplog.text) == warns

@@ -376,3 +376,12 @@ def test_a_light_source_that_alone_passes_a_filter_does_not_stop_a_mix():
 def test_a_buffer_that_mixes_epochs_does_not_pass_for_an_empty_epoch():
     pipe = sf.mix({"a": sf.from_dataset(range(2000))}).shuffle(6000).filter(lambda i: i % 200 == 0)
     assert len(first(pipe.batch(60))) == 60
+
+
+def test_a_field_that_is_there_in_another_format_is_pointed_out(tmp_path):
+    sf.write([{"jpg": b"1", "txt": "a"}, {"png": b"2", "txt": "b"}], tmp_path)
+    with pytest.raises(sf.ShardflowError, match=r'rename\(jpg="jpg;png"\)'):
+        list(sf.shards(tmp_path).to_tuple("jpg"))
+    with pytest.raises(sf.ShardflowError, match=r"cannot share a batch.*Keep only the fields that all samples have"):
+        list(sf.shards(tmp_path).batch(2))
+    assert list(sf.shards(tmp_path).rename(jpg="jpg;png").to_tuple("jpg")) == [(b"1",), (b"2",)]

@@ -70,7 +70,7 @@ def test_another_column_and_keys(tmp_path, tokenizer):
     source = (
         tree(tmp_path, {"a.jsonl": lines(*({"content": row["text"], "id": row["id"]} for row in ROWS))}) / "a.jsonl"
     )
-    with pytest.raises(sf.ShardflowError, match="no column 'text'; the columns are 'content', 'id'"):
+    with pytest.raises(sf.ShardflowError, match=r"no column 'text'; the columns are 'content', 'id'\. --text"):
         sf.tokenize(source, tmp_path / "out", tokenizer)
     sf.tokenize(source, tmp_path / "out", tokenizer, text="content", key="id")
     assert [each.key for each in sf.Loader(sf.tokens(tmp_path / "out", 999)).locate(0)] == [row["id"] for row in ROWS]
@@ -256,7 +256,8 @@ def test_info_show_and_verify(tmp_path, tokenizer):
     shown = cli("show", tmp_path, "d5", "-p", "1", "--tokenizer", tokenizer).stdout
     assert shown.index(f"{TEXTS[5]}{EOS}") < shown.index("d1  (document 1")
     assert cli("show", tmp_path, "d4", "--field", "input_ids").stdout.split() == list(map(str, ids[4]))
-    assert f"all sound, with {sum(lengths)} tokens" in cli("verify", tmp_path, "--decode").stdout
+    verdict = cli("verify", tmp_path, "--decode").stdout
+    assert verdict.startswith(f"{len(lengths)} documents in ") and f"all sound, with {sum(lengths)} tokens" in verdict
     assert "rows(2048)" in cli("bench", tmp_path, "--seconds", 0.1).stdout
     manifest = tmp_path / "shardflow.json"
     manifest.write_text(manifest.read_text().replace('"documents": 2', '"documents": 3'))

@@ -129,10 +129,19 @@ class Table(Source):
         try:
             found = resolve(spec, self.names, table)
         except ShardflowError:
-            found = resolve(spec, self.all_names(), table)
+            found = self._find_in_all_rows(spec, table)
         if len(found) != 1 and not (several and found):
             raise ValueError(f'"{field}" takes one column; only npy, json and msgpack fields take several')
         return found
+
+    def _find_in_all_rows(self, spec: Columns, table: str) -> list[str]:
+        names = self.all_names()
+        try:
+            return resolve(spec, names, table)
+        except ShardflowError as error:
+            if spec != [self._context.text_column]:
+                raise
+            raise ShardflowError(f"{error}. --text (text=) names the column of the text") from None
 
     def _columns_of(self, field: str, spec: Columns) -> list[str] | None:
         objects = base.inner_extension(field) in (*base.JSON, *base.MSGPACK)
