@@ -75,6 +75,10 @@ class Gathering:
         found[self._owners, self._field_ids] = True
         return found
 
+    def fields(self) -> list[str]:
+        """The wanted ones that any of the samples has."""
+        return [self._index.fields[number] for number in set(self._field_ids.tolist())]
+
     def member_sizes(self) -> dict[str, np.ndarray]:
         """By field."""
         sizes = self._highs - self._lows

@@ -19,6 +19,7 @@ from shardflow.archive.gathering import Gathering
 from shardflow.archive.grouping import RESERVED, find_field
 from shardflow.archive.index import Index
 from shardflow.catalog.dataset import ShardSet, say_once
+from shardflow.catalog.old_values import OldValues
 from shardflow.catalog.reader import ROOM_FOR_A_GROUP, Reader
 from shardflow.catalog.recent import Recent, Room
 from shardflow.catalog.sides import MISSING
@@ -84,7 +85,7 @@ class Fetcher:
         self._judged = -1  # the latest shard whose fields were compared with the wanted ones
         narrow = (lambda shard: self.chosen(shard).numbers) if shards.view else None
         self.readers = [Reader(layer, stop, counts, room, narrow) for layer in (shards, *shards.sides)]
-        self._unwarned_sides = frozenset(() if shards.quiet else range(1, len(self.readers)))
+        self.old_values = OldValues(self.readers)
 
     @property
     def size_in_memory(self) -> int:
@@ -186,20 +187,6 @@ class Fetcher:
                 "no checksums of single members; `shardflow index` adds them"
             )
 
-    def warn_of_missing_values(self, shard: int, rows: np.ndarray) -> None:
-        """Such a sample keeps the source's fields, which would pass for the side set's. `rows` are ascending."""
-        keep = self.shards.keep
-        for layer in sorted(self._unwarned_sides):
-            index = self.readers[layer].index(shard)
-            if MISSING not in index.fields or (keep and not any(map(keep, set(index.fields) - {MISSING}))):
-                continue
-            if index.fields.index(MISSING) in index.extents_of(rows)[0].field_ids:
-                self._unwarned_sides -= {layer}
-                say_once(
-                    f"{self.readers[layer].shards.name}: it has no value for some samples that are read, so those keep "
-                    "the fields that they had. If it was made for a narrower view, make it again for this one"
-                )
-
     def gatherings(self, shard: int, rows: np.ndarray) -> list[Gathering]:
         """For the source and each side set. A field is read from the last that has it for a sample."""
         keep = self.shards.keep
@@ -265,7 +252,7 @@ class _Gather:
         self._rows, picks = np.unique(rows, return_inverse=True)
         self._picks = None if np.array_equal(self._rows, rows) else picks
         self._gatherings = fetcher.gatherings(shard, self._rows)
-        fetcher.warn_of_missing_values(shard, self._rows)
+        fetcher.old_values.look_in(shard, self._gatherings)
         self.size = sum(int(gathering.sizes[picks].sum()) for gathering in self._gatherings)
         self.count = len(rows)
 

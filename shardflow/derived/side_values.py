@@ -191,8 +191,8 @@ class _FromTable:
         for column, count in empty.items():
             if count:
                 log.warning(
-                    f"{self.name}: the column {column!r} has empty text in {count:,} of its rows, which is attached "
-                    'as it is. To keep the old text, leave those rows out, and use missing="keep" (--missing keep)'
+                    f"{self.name}: the column {column!r} has empty text in {count:,} of its rows, which counts as "
+                    'a value. To keep the old text, leave those rows out, and use missing="keep" (--missing keep)'
                 )
 
     def __call__(self, key: str, value: Any) -> tuple[dict[str, bytes], str | None]:

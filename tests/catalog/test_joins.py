@@ -15,7 +15,7 @@ from shardflow.catalog import table
 from tests.support.data import damage, flat, ids, numbered, plain, write_tar
 from tests.support.ranks import cli
 from tests.support.resuming import advance
-from tests.support.views import captions, described, key, payload, read_all, stored_bytes
+from tests.support.views import captions, described, key, payload, read_all, stored_bytes, write_table
 
 SMALL = {"block_size": 50_000, "window_size": 200_000}
 
@@ -212,13 +212,29 @@ def test_a_state_that_the_first_release_saved_on_a_new_index_loads(source, monke
     assert sorted(flat([taken, list(loader)])) == list(range(40))
 
 
-def test_reading_a_sample_that_a_side_set_has_no_value_for_warns_once(source, tmp_path, caplog):
-    sf.select(source, tmp_path / "narrow", where="score < 3")
-    sf.select(source, tmp_path / "wide", where="score < 5")
-    sf.attach(source, tmp_path / "side", captions(tmp_path / "t.csv", range(40)), view=tmp_path / "narrow")
-    read_all(sf.shards(source, view=tmp_path / "narrow", join=tmp_path / "side"))
-    read_all(sf.shards(source, view=tmp_path / "wide", join=tmp_path / "side", fields=["cls"]))
-    assert "has no value" not in caplog.text
-    samples, _ = read_all(sf.shards(source, view=tmp_path / "wide", join=tmp_path / "side"))
-    assert [sample["txt"] for sample in samples[2:4]] == [b"new 2", b"old 3"]
-    assert caplog.text.count("has no value for some samples that are read") == 1
+OLD_TEXT = 'it has no "txt" for some samples'
+
+
+@pytest.mark.parametrize("where", ["score < 3", "cls < 10", "cls >= 30"])
+@pytest.mark.parametrize("fields", [None, ["cls", "txt"]])
+def test_old_values_beyond_a_side_sets_view_are_warned_of_once(source, tmp_path, caplog, where, fields):
+    side = tmp_path / "side"
+    sf.select(source, tmp_path / "view", where=where)
+    sf.attach(source, side, captions(tmp_path / "t.csv", range(40)), view=tmp_path / "view")
+    read_all(sf.shards(source, view=tmp_path / "view", join=side, fields=fields))
+    read_all(sf.shards(source, join=side, fields=["cls"]))
+    assert not caplog.text
+    sf.select(source, tmp_path / "other", where="cls = 15")
+    (sample,), _ = read_all(sf.shards(source, view=tmp_path / "other", join=side, fields=fields))
+    assert sample["txt"] == b"old 15" and caplog.text.count(OLD_TEXT) == 1
+    samples, _ = read_all(sf.shards(source, join=side, fields=fields))
+    assert samples[15]["txt"] == b"old 15" and caplog.text.count(OLD_TEXT) == 1
+
+
+def test_an_old_value_beside_a_new_one_is_warned_of_also_in_a_copy(source, side, tmp_path, caplog):
+    rows = [{"key": key(i), "txt": None if i == 17 else "newer", "mark": i} for i in range(40)]
+    table = write_table(tmp_path / "t.parquet", rows)
+    sf.attach(source, tmp_path / "partial", table, fields={"txt": "txt", "mark.json": "mark"}, missing="keep")
+    read_all(sf.shards(source, join=[tmp_path / "partial", side]))
+    assert not caplog.text
+    assert OLD_TEXT in cli("write", source, tmp_path / "copy", "--join", tmp_path / "partial").stderr
