@@ -90,7 +90,8 @@ def annotate(
         if len(waiting) < len(own):
             log.warning(
                 "%s: %d of the %d shards that fall to this process are there already, and are kept. If fn now gives "
-                "other values, through anything but its own code or its model's weights, pass overwrite=True",
+                "other values through anything but its own code or its model's parameters, such as a call of eval(), "
+                "pass overwrite=True",
                 side_set.name,
                 len(own) - len(waiting),
                 len(own),
@@ -147,7 +148,7 @@ def _jobs(recipe: Recipe, fn: Any, normalize: Any, with_values: bool) -> list[Jo
         method.add(repr(normalize))
     for operation in recipe.operations:
         if isinstance(operation, ChooseSize):
-            method.add(operation.signature())
+            add_stage(method, values, operation.buckets)
         elif isinstance(operation, Grouped):
             for stage in (*operation.before, operation.collate):
                 add_stage(method, values, stage)

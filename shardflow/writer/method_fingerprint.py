@@ -59,12 +59,17 @@ def _add_weightless_layers(fingerprint: Fingerprint, model: Any) -> None:
 
 def add_stage(fingerprint: Fingerprint, values: Fingerprint, stage: Any) -> None:
     """Its text, and that of its decoders and transforms, which shows their sizes. Bound values go to `values`."""
-    fingerprint.add(repr(stage))
+    fingerprint.add(_text_of(stage))
     for function in _callables(vars(stage).values()):
-        fingerprint.add(re.sub(r"0x[0-9a-f]+", "", repr(function)))
+        fingerprint.add(_text_of(function))
         if isinstance(function, FUNCTIONS):
             add_method(fingerprint, function)
             add_function(values, function, with_values=True)
+
+
+def _text_of(value: Any) -> str:
+    """Without addresses in memory, which differ in each process."""
+    return re.sub(r"0x[0-9a-f]+", "", repr(value))
 
 
 def _callables(values: Iterable[Any]) -> Iterator[Any]:

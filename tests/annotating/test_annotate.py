@@ -1,6 +1,7 @@
 """Side sets of a function's outputs: each value with its own sample, on any ranks, and after a kill."""
 
 import os
+import shutil
 import signal
 import types
 
@@ -312,8 +313,8 @@ def test_aspect_buckets_keep_each_value_with_its_sample(tmp_path):
     source = numbered(tmp_path / "photos", 25, jpg=lambda i: jpeg(i, shapes[i % 3]))
     sizes = [(8, 8), (6, 12), (12, 6)]
 
-    def run(sizes):
-        buckets = sf.image.AspectBuckets(sizes)
+    def run(sizes, **options):
+        buckets = sf.image.AspectBuckets(sizes, **options)
         pipe = sf.shards(source).bucket(key=buckets, size=2).decode(jpg=buckets)
         return sf.annotate(pipe, tmp_path / "side", lambda batch: {"crop.npy": batch["jpg"]})
 
@@ -323,3 +324,8 @@ def test_aspect_buckets_keep_each_value_with_its_sample(tmp_path):
     assert run(sizes).already_done
     with pytest.raises(sf.ShardflowError, match="overwrite"):
         run(sizes[:2])
+    shutil.rmtree(tmp_path / "side")
+    run(sizes, dimensions=lambda sample: (1, 1))
+    assert run(sizes, dimensions=lambda sample: (1, 1)).already_done
+    with pytest.raises(sf.ShardflowError, match="overwrite"):
+        run(sizes, dimensions=lambda sample: (2, 1))
