@@ -9,7 +9,7 @@ import typer
 
 from shardflow import __version__
 from shardflow.cli import attach, bench, index, info, locate, merge, select, show, tokenize, verify, write
-from shardflow.cli.repeats import NotesRepeats, RefusesRepeats
+from shardflow.cli.repeats import NoticesRepeats
 from shardflow.errors import ShardflowError, printable
 
 app = typer.Typer(
@@ -31,7 +31,7 @@ for command in (  # in the order of --help
     locate.locate,
     bench.bench,
 ):
-    app.command(cls=RefusesRepeats if command is select.select else NotesRepeats)(command)
+    app.command(cls=NoticesRepeats)(command)
 
 
 @app.callback(invoke_without_command=True)

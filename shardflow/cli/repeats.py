@@ -8,23 +8,25 @@ from typer.core import TyperCommand
 
 log = logging.getLogger("shardflow")
 
+# Whoever gives two of these expects both to hold. Scripts repeat other options to override them.
+_WAYS_TO_COMBINE = {
+    "--where": "join the conditions with AND",
+    "--keys": "put the keys in one file",
+    "--exclude": "put the keys in one file",
+}
 
-class NotesRepeats(TyperCommand):
-    """A command that goes on, since scripts repeat an option to override it."""
+
+class NoticesRepeats(TyperCommand):
+    """A command that refuses such an option, or says which value counts."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))
+        rest = super().parse_args(ctx, args)
         for option, count in Counter(given).items():
             if count > 1 and not option.multiple and not getattr(option, "is_flag", False):
-                self.repeated(f"{option.opts[0]} takes one value, and was given {count}")
-        return super().parse_args(ctx, args)
-
-    def repeated(self, message: str) -> None:
-        log.warning("%s; the last counts", message)
-
-
-class RefusesRepeats(NotesRepeats):
-    """For `select`, where whoever gives two conditions or lists expects both to hold."""
-
-    def repeated(self, message: str) -> None:
-        raise ValueError(f"{message}. Join conditions with AND, and lists of keys in one file")
+                name = option.opts[0]
+                message = f"{name} takes one value, and was given {count}"
+                if name in _WAYS_TO_COMBINE:
+                    raise ValueError(f"{message}; {_WAYS_TO_COMBINE[name]}")
+                log.warning("%s; the last counts", message)
+        return rest

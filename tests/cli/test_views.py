@@ -66,5 +66,8 @@ def test_an_option_that_is_given_twice_is_not_silently_dropped(made, tmp_path):
     conditions = ["--where", "cls > 3", "--where=cls < 9"]
     result = cli("select", "data", tmp_path / "view", *conditions, cwd=made[0], ok=False)
     assert "--where takes one value" in result.stderr and not (tmp_path / "view").exists()
+    assert "Usage" in cli("select", *conditions, "--help").stdout
+    result = cli("select", "data", tmp_path / "view", "--fraction", 0.5, "--seed", 1, "--seed", 2, cwd=made[0])
+    assert "the last counts" in result.stderr
     result = cli("verify", "data", "--workers", 2, "--workers", 0, "--json", "--json", cwd=made[0])
     assert result.stderr == "note: --workers takes one value, and was given 2; the last counts\n"
