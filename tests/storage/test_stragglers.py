@@ -44,7 +44,10 @@ def test_a_straggler_is_overtaken(folder, cloud):
     assert storage.counts["hedges"] >= 3 and storage.counts["hedges_won"] and not storage.counts["retries"]
 
 
-def test_the_loader_counts_its_hedges(folder, server):
+def test_the_loader_counts_its_hedges(folder, server, monkeypatch):
+    # The muted request must be one that the epoch waits for: neither a hedge, nor a read for the next epoch.
+    monkeypatch.setattr(pace, "_LEAST_FOR_ANSWER", 2.0)
+    monkeypatch.setattr(pace, "_LEAST_FOR_BYTES", 2.0)
     asked = set()
 
     def mute_the_thirteenth(request):
@@ -55,7 +58,7 @@ def test_the_loader_counts_its_hedges(folder, server):
 
     reads = itertools.count()
     server.fault = mute_the_thirteenth
-    batches, stats = epoch(server.url, retry_deadline=LONG)
+    batches, stats = epoch(server.url, workers=0, retry_deadline=LONG)
     assert batches == sound_batches(folder)
     assert stats["hedges"] >= stats["hedges_won"] >= 1 and not stats["retries"]
 

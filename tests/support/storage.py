@@ -7,10 +7,10 @@ import shardflow as sf
 from tests.support.data import plain
 
 
-def epoch(source, **options):
+def epoch(source, workers="auto", **options):
     """The batches, and the loader's statistics."""
     pipe = sf.shards(source, block_size="128KiB", window_size="512KiB", **options).shuffle().batch(16)
-    with sf.Loader(pipe) as loader:
+    with sf.Loader(pipe, workers=workers) as loader:
         return plain(list(loader)), loader.stats()
 
 
